@@ -16,7 +16,7 @@ WHOLE_IMAGE = torch.tensor([0.0, 0, 1, 1])  # as a box
 
 
 def moco_view(images: Tensor, size: int, min_area: float = MIN_AREA, crop_probability: float = 1) -> Tensor:
-    """Appendix A: crop, flips, blur, noise, histogram normalisation.
+    """Apply Appendix A: crop, flips, blur, noise and histogram normalisation.
 
     The paper's `crop_probability` is 0.5. Below its 224 px, blur and noise shrink as they would in a resized view.
     """
@@ -35,7 +35,7 @@ def moco_view(images: Tensor, size: int, min_area: float = MIN_AREA, crop_probab
 
 
 def finetune_view(images: Tensor, size: int, random_affine: bool = False, equalise: bool = True) -> Tensor:
-    """3.2: resize and flips. With `random_affine`, FT RA of 4.3; the paper does not give its ranges."""
+    """Resize and flip (3.2). `random_affine` adds FT RA of 4.3, whose ranges the paper does not give."""
     image_count = len(images)
     x = resize_images(images, size, flips=torch.rand(image_count, 2) < 0.5)
     if random_affine:
@@ -49,13 +49,13 @@ def finetune_view(images: Tensor, size: int, random_affine: bool = False, equali
 
 
 def plain_view(images: Tensor, size: int, equalise: bool = True) -> Tensor:
-    """A trained model's input. Pass its `image_size` and its `encoder.equalised`."""
+    """Return a trained model's input. Pass its `image_size` and its `encoder.equalised`."""
     x = resize_images(images, size)
     return normalize_histogram(x) if equalise else x
 
 
 def sample_half(image_count: int) -> Tensor:
-    """The indices of a random subset, which holds each image with probability 0.5."""
+    """Return the indices of a random subset, which holds each image with probability 0.5."""
     return torch.where(torch.rand(image_count) < 0.5)[0]
 
 
@@ -64,7 +64,7 @@ def sample_uniform(low: float, high: float, *shape: int) -> Tensor:
 
 
 def sample_boxes(image_count: int, min_area: float = MIN_AREA) -> Tensor:
-    """[N, 4] as (top, left, height, width) in fractions of the image, with area uniform in min_area..1.
+    """Return boxes [N, 4] of (top, left, height, width) in fractions of the image, with areas in `min_area`..1.
 
     Aspect ratios lie in 3/4..4/3, narrowed so that each side stays between sqrt(20%) and the whole.
     """
@@ -76,7 +76,7 @@ def sample_boxes(image_count: int, min_area: float = MIN_AREA) -> Tensor:
 
 
 def crop_images(images: Tensor, boxes: Tensor, size: int, flips: Tensor | None = None) -> Tensor:
-    """Each image's box, resized bilinearly with antialiasing. `flips` [N, 2] is (vertical, horizontal)."""
+    """Resize each image's box, bilinearly with antialiasing. `flips` [N, 2] is (vertical, horizontal)."""
     x = squeeze_channel(images).float()
     boxes = boxes.to(x.device, non_blocking=True)
     for axis in (0, 1):
@@ -102,7 +102,7 @@ def resize_images(images: Tensor, size: int, flips: Tensor | None = None) -> Ten
 
 
 def blur(images: Tensor, sigma: Tensor) -> Tensor:
-    """Equation 3, with a sigma in pixels for each image and mirrored edges."""
+    """Apply equation 3, with a sigma in pixels for each image and mirrored edges."""
     x = squeeze_channel(images)
     offsets = torch.arange(-BLUR_RADIUS, BLUR_RADIUS + 1, device=x.device)
     g = torch.exp(-0.5 * (offsets / sigma.to(x.device, non_blocking=True)[:, None, None]) ** 2)
@@ -116,14 +116,14 @@ def blur(images: Tensor, sigma: Tensor) -> Tensor:
 
 
 def squeeze_channel(images: Tensor) -> Tensor:
-    """[N, 1, H, W] to [N, H, W]."""
+    """Convert [N, 1, H, W] to [N, H, W]."""
     if images.ndim != 4 or images.shape[1] != 1:
         raise ValueError(f"images must be [N, 1, H, W], with one grey channel, not {list(images.shape)}")
     return images[:, 0]
 
 
 def mix_rows(x: Tensor, rows: Tensor, weights: Tensor) -> Tensor:
-    """Weighted means of the `rows` [N, R, taps] of x [N, H, W], transposed to [N, W, R].
+    """Return weighted means of the `rows` [N, R, taps] of x [N, H, W], transposed to [N, W, R].
 
     Two calls filter both axes, with another filter for each image.
     """
@@ -135,7 +135,7 @@ def mix_rows(x: Tensor, rows: Tensor, weights: Tensor) -> Tensor:
 
 
 def add_noise(images: Tensor, snr: Tensor) -> Tensor:
-    """Equation 4: sigma_noise = mu_image / SNR."""
+    """Apply equation 4: sigma_noise = mu_image / SNR."""
     sigma = images.mean((1, 2, 3)) / snr.to(images.device, non_blocking=True)
     return torch.randn_like(images).mul_(sigma.view(-1, 1, 1, 1)).add_(images)
 
@@ -152,7 +152,7 @@ def apply_affine(images: Tensor, angle: Tensor, shear: Tensor, shift: Tensor) ->
 
 
 def normalize_histogram(images: Tensor, bins: int = 256) -> Tensor:
-    """4.1: map each image through its cumulative histogram, interpolated linearly, to 0..255."""
+    """Map each image to 0..255 through its cumulative histogram, interpolated linearly (4.1)."""
     x = images.flatten(1)
     low, high = x.amin(1, keepdim=True), x.amax(1, keepdim=True)
     position = (x - low).mul_(bins / (high - low).clamp(min=1e-6))

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from cohort import synthetic
-from training import run
+from training import run_config
 from utils import cli
 from utils.cli import Range
 
@@ -18,10 +18,7 @@ STEPS = {
     "Label each scan, and split the patients (section 2)": (
         "prepare --scans {out}/cohort/scans.csv --events {out}/cohort/events.csv --seed {seed} --out {out}/manifest.csv"
     ),
-    "Pretrain without labels (3.1)": (
-        "moco_pretrain {training} --epochs 1 --batch-size 64 --lr 0.03 --queue-size 1024 --momentum 0.99 --mlp "
-        "--out {out}/moco"
-    ),
+    "Pretrain without labels (3.1)": "moco_pretrain {training} --epochs 1 --out {out}/moco",
     "Fine-tune the single-image model (3.2)": (
         "finetune_single {training} --task sip --mode ft --init {out}/moco --epochs 2 --batch-size 64 --out {out}/sip"
     ),
@@ -49,12 +46,9 @@ def main(argv: Sequence[str] | None = None) -> None:
         raise cli.InputError(f"{args.out} holds a manifest that is not the demo's; choose another --out")
 
     print(NOTICE)
-    with run.lock_directory(args.out):
+    with run_config.lock_directory(args.out):
         config = {"script": "demo", **vars(args)}
-        if run.has_outputs(args.out, "demo", ["*.pt", "cohort/events.csv"]):
-            run.validate_config(args.out, config)
-        else:
-            run.write_config(args.out, config)
+        if not run_config.validate_or_write_config(args.out, config, ["*.pt", "cohort/events.csv"]):
             synthetic.write_cohort(args.out / "cohort", args.patients, args.seed)
         for title, template in STEPS.items():
             tokens = template.replace("{training}", TRAINING).split()

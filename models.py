@@ -6,18 +6,15 @@ runs in low precision, so that scores are never tied by rounding.
 """
 
 import copy
-import functools
 import importlib
-import inspect
-import io
 import math
 import re
+import tempfile
 import zipfile
 from collections import OrderedDict
 from collections.abc import Callable, Sequence
-from contextlib import redirect_stderr
 from pathlib import Path
-from typing import IO, Any, cast
+from typing import IO, Any
 
 import torch
 import torch.distributed as dist
@@ -25,14 +22,12 @@ import torch.nn.functional as F
 import torchvision
 from torch import Tensor, nn
 from torch.optim.swa_utils import get_ema_multi_avg_fn
-from torch.overrides import TorchFunctionMode
-from torch.utils.checkpoint import checkpoint
 
 # 3.1 Momentum contrast (Figure 2)
 
 
 def info_nce(r_q: Tensor, r_k: Tensor, queue: Tensor, tau: float, skip: Tensor) -> tuple[Tensor, Tensor]:
-    """Equation 1, and the top-1 accuracy of the matching key. `skip` [N, K] marks keys that are not negatives."""
+    """Return the loss of equation 1 and the top-1 accuracy. `skip` [N, K] marks keys that are not negatives."""
     positive = (r_q * r_k).sum(1, keepdim=True)  # [N, 1]
     negatives = (r_q @ queue.T).masked_fill(skip, -math.inf)  # [N, K]
     logits = torch.cat([positive, negatives], 1) / tau
@@ -41,7 +36,7 @@ def info_nce(r_q: Tensor, r_k: Tensor, queue: Tensor, tau: float, skip: Tensor) 
 
 
 def all_gather(x: Tensor) -> Tensor:
-    """Every process's `x`, concatenated in rank order."""
+    """Return the `x` of every process, concatenated in rank order."""
     if not dist.is_initialized():
         return x
     parts = [torch.empty_like(x) for _ in range(dist.get_world_size())]
@@ -49,8 +44,13 @@ def all_gather(x: Tensor) -> Tensor:
     return torch.cat(parts)
 
 
+def count_key_parts(local_batch_size: int) -> int:
+    """Return in how many parts each process encodes its keys, so that there are four or more in all."""
+    return min(math.ceil(4 / (dist.get_world_size() if dist.is_initialized() else 1)), local_batch_size // 2)
+
+
 class MoCo(nn.Module):
-    """An encoder, its momentum copy, and a queue of K earlier keys."""
+    """MoCo holds an encoder, its momentum copy, and a queue of K earlier keys."""
 
     def __init__(
         self, encoder: "Encoder", dim: int = 128, K: int = 65536, m: float = 0.999, tau: float = 0.07, mlp: bool = False
@@ -68,7 +68,7 @@ class MoCo(nn.Module):
         self.queue_ids: Tensor = nn.Buffer(torch.full((K,), -1))  # the image that each key came from
 
     def forward(self, x_q: Tensor, x_k: Tensor, ids: Tensor) -> tuple[Tensor, Tensor]:
-        """Loss and top-1 accuracy for two views of N images. `ids` [N] indexes the data set. All ranks pass N."""
+        """Return the loss and the top-1 accuracy for two views of N images. `ids` [N] indexes the data set."""
         self.update_key_encoder()
         r_k, all_keys = self.compute_shuffled_keys(x_k)  # [N, dim], [processes * N, dim]
         r_q = self.compute_representation(self.encoder_q, x_q)  # [N, dim]
@@ -84,22 +84,19 @@ class MoCo(nn.Module):
             return F.normalize(head(h))
 
     def update_key_encoder(self) -> None:
-        """theta_k <- m theta_k + (1 - m) theta_q"""
+        """Apply the momentum update, theta_k <- m theta_k + (1 - m) theta_q."""
         moving_average = get_ema_multi_avg_fn(self.m)
         moving_average(list(self.encoder_k.parameters()), list(self.encoder_q.parameters()), None)
 
     @torch.no_grad()
     def compute_shuffled_keys(self, x_k: Tensor) -> tuple[Tensor, Tensor]:
-        """Shuffled BatchNorm: a query that shared batch statistics with its key could find it by them.
-
-        Images are shuffled over all processes and encoded in four or more parts, also on one device.
-        """
+        """Encode the keys with shuffled BatchNorm, so that no query can find its key by shared statistics."""
         rank, world_size = (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1)
         order = torch.randperm(world_size * len(x_k), device=x_k.device)
         if world_size > 1:
             dist.broadcast(order, 0)
         shuffled = all_gather(x_k)[order.chunk(world_size)[rank]]
-        parts = shuffled.tensor_split(min(math.ceil(4 / world_size), len(x_k) // 2))
+        parts = shuffled.tensor_split(count_key_parts(len(x_k)))
         keys = torch.cat([self.compute_representation(self.encoder_k, part) for part in parts])
         all_keys = all_gather(keys)[order.argsort()]
         return all_keys.chunk(world_size)[rank], all_keys
@@ -114,7 +111,7 @@ class MoCo(nn.Module):
 
 
 class RiskModel(nn.Module):
-    """The base class of both prediction models. With no labels, it holds a pretrained encoder alone."""
+    """Both prediction models derive from this class. With no labels, it holds a pretrained encoder alone."""
 
     head: "LinearHead"
 
@@ -125,33 +122,34 @@ class RiskModel(nn.Module):
         self.image_size = getattr(encoder, "input_size", 224)
         self.task: str | None = None
         self.clinical_columns: list[dict[str, Any]] = []
+        self.feature_mean: Tensor | None = None  # over the training images; heatmaps are relative to it
 
     def extract_features(self, x: Tensor) -> Tensor:
-        """[N, width], from images or, unchanged, from a frozen encoder's precomputed features."""
+        """Return the features [N, width] of images. The precomputed features of a frozen encoder pass through."""
         return x if x.ndim == 2 else self.encoder(x)
 
     @torch.no_grad()
     def risks(self, *inputs: Tensor | None, **named_inputs: Tensor | None) -> Tensor:
-        """Probabilities [N, labels] for the arguments of `forward`; in float64, so that large logits stay distinct."""
+        """Return the probabilities [N, labels] for the arguments of `forward`, in float64 so that none are tied."""
         if not self.labels:
             raise ValueError("this model is only pretrained (MoCo): use its encoder, or fine-tune it")
         logits = self(*inputs, **named_inputs)
         return self.head.compute_risks(logits.double())
 
-    def compute_loss(self, logits: Tensor, y: Tensor, known_count: float) -> Tensor:
-        """The mean loss over `known_count` known labels. NaN in `y` marks an unknown one."""
-        return self.head.compute_losses(logits, y).sum() / known_count
+    def compute_loss(self, logits: Tensor, y: Tensor, known_count: float, weights: Tensor | float = 1) -> Tensor:
+        """Return the weighted mean loss over `known_count` known labels. NaN in `y` marks an unknown one."""
+        return (weights * self.head.compute_losses(logits, y)).sum() / known_count
 
 
 class SingleImageModel(RiskModel):
-    """The encoder with a linear classifier appended."""
+    """The single-image model is the encoder with a linear classifier appended."""
 
     def __init__(self, encoder: "Encoder", labels: Sequence[str], head: str = "linear", clinical: int = 0) -> None:
         super().__init__(encoder, labels, head=head)
         self.head = HEADS[head](encoder.width, labels, clinical)
 
     def forward(self, x: Tensor, clinical: Tensor | None = None) -> Tensor:
-        """Logits [N, labels]."""
+        """Return the logits [N, labels]."""
         h = self.extract_features(x)
         with disable_autocast(h):
             return self.head(h, clinical)
@@ -161,21 +159,21 @@ class SingleImageModel(RiskModel):
 
 
 def cpe(t: Tensor, d: int) -> Tensor:
-    """Equation 2, the continuous position embedding: hours [...] to [..., d]."""
+    """Return the continuous position embedding [..., d] of the hours `t` (equation 2)."""
     two_i = torch.arange(0, d, 2, device=t.device, dtype=t.dtype)
     angle = t[..., None] / 10000 ** (two_i / d)
     return torch.stack([angle.sin(), angle.cos()], -1).flatten(-2)
 
 
 def drop_image(present: Tensor, p: float) -> Tensor:
-    """DropImage: mask each scan of `present` [B, T] with probability p, but never the last."""
+    """Apply DropImage: mask each scan of `present` [B, T] with probability p, but never the last."""
     keep = torch.rand(present.shape, device=present.device) >= p
     keep[:, -1] = True
     return present & keep
 
 
 class MultiImageModel(RiskModel):
-    """Image features and time embeddings, concatenated, projected, transformed, pooled and classified.
+    """Image features and time embeddings are concatenated, projected, transformed, pooled and classified.
 
     `skip_connection`, not in the paper, adds a linear classifier on the final image, to which the transformer is a
     residual; it also standardises the transformer's input.
@@ -207,7 +205,7 @@ class MultiImageModel(RiskModel):
         self.standardize = Standardize(encoder.width) if skip_connection else nn.Identity()
 
     def forward(self, x: Tensor, index: Tensor, t: Tensor, clinical: Tensor | None = None) -> Tensor:
-        """Logits [B, labels] for B sequences over the N images `x`, each of which is encoded once.
+        """Return the logits [B, labels] of B sequences over the N images `x`, each of which is encoded once.
 
         index  [B, T] rows of x, the final scan last, padded on the left with -1
         t      [B, T] hours before the final scan
@@ -227,7 +225,7 @@ class MultiImageModel(RiskModel):
 
 
 class Standardize(nn.Module):
-    """(x - mean) / std, with fixed statistics."""
+    """This layer standardises its input with fixed statistics."""
 
     def __init__(self, width: int) -> None:
         super().__init__()
@@ -241,13 +239,13 @@ class Standardize(nn.Module):
 
 
 def parse_label(label: str) -> tuple[str, float]:
-    """The event and its window in hours: icu_24h is ("icu", 24). A label without a window has NaN hours."""
+    """Return the event and its window in hours, such as ("icu", 24). A label without a window has NaN hours."""
     match = re.fullmatch(r"(.+)_(?:(\d+)h|ever)", label.lower())
     return (match[1], float(match[2] or "inf")) if match else (f"[{label}]", math.nan)
 
 
-def relate_labels(labels: Sequence[str]) -> tuple[Tensor, Tensor]:
-    """Masks [i, j], by name: j is a shorter window of i's event; j is an adverse event within the window of `any` i."""
+def build_label_order_masks(labels: Sequence[str]) -> tuple[Tensor, Tensor]:
+    """Return two masks [i, j]: j is a shorter window of i's event; j is an event within the window of `any` i."""
     events, hours = zip(*map(parse_label, labels), strict=True)
     same_event = torch.tensor([[i == j for j in events] for i in events])
     adverse = torch.tensor([[i == "any" and j not in ("any", "oxygen") for j in events] for i in events])
@@ -256,7 +254,7 @@ def relate_labels(labels: Sequence[str]) -> tuple[Tensor, Tensor]:
 
 
 class LinearHead(nn.Module):
-    """The paper's linear classifier under binary cross entropy.
+    """This is the paper's linear classifier, under binary cross entropy.
 
     Not in the paper: it can also take clinical values, sort its risks by window, and recalibrate them.
     """
@@ -266,7 +264,7 @@ class LinearHead(nn.Module):
         self.linear = nn.Linear(in_features + 2 * clinical, len(labels))
         self.clinical_mean = nn.Buffer(torch.zeros(clinical))
         self.clinical_std = nn.Buffer(torch.ones(clinical))
-        self.is_shorter, self.implies_any = map(nn.Buffer, relate_labels(labels))  # cleared for unsorted risks
+        self.is_shorter, self.implies_any = map(nn.Buffer, build_label_order_masks(labels))  # all False: unsorted
         self.calibration_slope = nn.Buffer(torch.ones(len(labels)))
         self.calibration_intercept = nn.Buffer(torch.zeros(len(labels)))
 
@@ -281,7 +279,7 @@ class LinearHead(nn.Module):
         return self.linear(f)
 
     def encode_clinical(self, clinical: Tensor) -> Tensor:
-        """The standardised values, followed by a missing-value indicator for each."""
+        """Return the standardised values, followed by a missing-value indicator for each."""
         z = ((clinical - self.clinical_mean) / self.clinical_std).clamp(-5, 5)
         return torch.cat([z.nan_to_num(0), z.isnan().to(z.dtype)], 1)
 
@@ -289,7 +287,7 @@ class LinearHead(nn.Module):
         return y
 
     def compute_losses(self, logits: Tensor, y: Tensor) -> Tensor:
-        """[N, labels]; zero where `y` is NaN."""
+        """Return the losses [N, labels], which are zero where `y` is NaN."""
         is_known = (~y.isnan()).to(y.dtype)
         return F.binary_cross_entropy_with_logits(logits, y.nan_to_num(0), is_known, reduction="none")
 
@@ -301,10 +299,12 @@ class LinearHead(nn.Module):
         p = ascending.gather(2, window_index[..., None])[..., 0]
         return p.maximum((p[:, None] * self.implies_any).amax(2))
 
+    def compute_log_odds(self, logits: Tensor) -> Tensor:
+        """Return the log odds after recalibration, which is the identity unless --mode calibrate has fitted it."""
+        return self.calibration_slope * self.compute_probabilities(logits).logit(1e-16) + self.calibration_intercept
+
     def compute_risks(self, logits: Tensor) -> Tensor:
-        """The probabilities after recalibration, which is the identity unless --mode calibrate has fitted it."""
-        log_odds = self.compute_probabilities(logits).logit(1e-16)
-        return torch.sigmoid(self.calibration_slope * log_odds + self.calibration_intercept)
+        return self.compute_log_odds(logits).sigmoid()
 
 
 class HazardHead(LinearHead):
@@ -323,14 +323,20 @@ class HazardHead(LinearHead):
         not_at_risk = ((y != 0)[:, None] & self.is_shorter).any(2)
         return y.masked_fill(not_at_risk, math.nan)
 
-    def compute_losses(self, logits: Tensor, y: Tensor) -> Tensor:
+    def compute_window_hazard(self, logits: Tensor) -> Tensor:
         H = self.compute_cumulative_hazard(logits)
-        in_window = (H - (H[:, None] * self.is_shorter).amax(2)).clamp(min=0) + 1e-7
-        window_logits = in_window + torch.log(-torch.expm1(-in_window))  # of the probability 1 - exp(-in_window)
-        return super().compute_losses(window_logits, self.get_targets(y))
+        return (H - (H[:, None] * self.is_shorter).amax(2)).clamp(min=0)
+
+    def compute_losses(self, logits: Tensor, y: Tensor) -> Tensor:
+        return super().compute_losses(convert_hazard_to_logit(self.compute_window_hazard(logits)), self.get_targets(y))
 
     def compute_probabilities(self, logits: Tensor) -> Tensor:
         return -torch.expm1(-self.compute_cumulative_hazard(logits))
+
+
+def convert_hazard_to_logit(hazard: Tensor) -> Tensor:
+    """Return the logit of the probability 1 - exp(-hazard)."""
+    return hazard + 1e-7 + torch.log(-torch.expm1(-hazard - 1e-7))
 
 
 HEADS = {"linear": LinearHead, "hazard": HazardHead}
@@ -340,7 +346,7 @@ HEADS = {"linear": LinearHead, "hazard": HazardHead}
 
 
 class Encoder(nn.Module):
-    """Images to features [N, width], by the paper's DenseNet-121 or another `arch`.
+    """The encoder maps images to features [N, width], by the paper's DenseNet-121 or another `arch`.
 
     `mean`, `std` and `equalised` describe the input that the weights were trained on. The encoder applies the
     first two; the third is for the views of `augment.py`. The default scaling standardises a flat histogram.
@@ -356,7 +362,7 @@ class Encoder(nn.Module):
         super().__init__()
         self.equalised, self.arch = equalised, arch
         self.input_size: int = arch["input_size"] if isinstance(arch, dict) else 224  # that the weights were trained at
-        self.max_images: int | None = None  # a larger training batch is encoded in parts, to bound memory
+        self.training_pass: Callable[[Tensor], Tensor] | None = None  # if set, it replaces `encode_images` in training
         self.mean = nn.Buffer(torch.tensor(mean).float().view(3, 1, 1), persistent=False)
         self.std = nn.Buffer(torch.tensor(std).float().view(3, 1, 1), persistent=False)
         self.features, self.pool, self.width = build_backbone(arch)
@@ -377,157 +383,58 @@ class Encoder(nn.Module):
         return self.pool(self.features(self.scale_input(images))).to(self.mean.dtype)
 
     def forward(self, images: Tensor) -> Tensor:
-        if self.training and len(images) == 1:  # BatchNorm needs two values, and a small image leaves one
-            return self.encode_images(images.expand(2, -1, -1, -1))[:1]
-        if self.training and self.max_images and len(images) > self.max_images:
-            *parts, last = images.tensor_split(math.ceil(len(images) / self.max_images))
-            features = [run_with_activation_checkpointing(self.encode_images, self, part) for part in parts]
-            return torch.cat([*features, self.encode_images(last)])
-        return self.encode_images(images)
+        if not self.training:
+            return self.encode_images(images)
+        batch = images.expand(2, -1, -1, -1) if len(images) == 1 else images  # BatchNorm needs two values
+        return (self.training_pass or self.encode_images)(batch)[: len(images)]
 
 
 def build_backbone(arch: str | dict[str, Any]) -> tuple[Any, Any, int]:
-    """A network's body, its pooling and its width. `arch` is torchvision's name, or a configuration."""
+    """Return a network's body, its pooling and its width. `arch` is torchvision's name, or a configuration."""
     if isinstance(arch, dict) and arch["model_type"] == "gmic":  # the comparison model of Table 4
-        gmic = importlib.import_module(f"{__package__}.baselines.gmic" if __package__ else "baselines.gmic")
+        gmic = import_baseline("gmic")
         return gmic.GMIC(arch), lambda outputs: outputs.features, gmic.FEATURE_WIDTH
     if isinstance(arch, dict):
-        return HubNetwork(arch), HubNetwork.pool_output, arch["feature_width"]
+        hub = import_baseline("hub")
+        return hub.HubNetwork(arch), hub.pool_output, arch["feature_width"]
     average = [nn.AdaptiveAvgPool2d(1), nn.Flatten()]
+    net = torchvision.models.get_model(arch)
     if arch.startswith("densenet"):
-        net = torchvision.models.get_model(arch, memory_efficient=True)
-        for name, layer in list(net.features.named_modules()):
-            if re.fullmatch(r"transition\d", name):  # pooling and a 1x1 convolution commute; this order is cheaper
+        for name, layer in list(net.features.named_children()):
+            if name.startswith("transition"):  # pooling and a 1x1 convolution commute; this order is cheaper
                 parts = OrderedDict((part, getattr(layer, part)) for part in ("norm", "relu", "pool", "conv"))
                 setattr(net.features, name, nn.Sequential(parts))
-            if hasattr(layer, "call_checkpoint_bottleneck"):
-                layer.call_checkpoint_bottleneck = functools.partial(run_bottleneck, layer)
         return net.features, nn.Sequential(nn.ReLU(), *average), net.classifier.in_features
-    net = torchvision.models.get_model(arch)
     if arch.startswith("convnext"):
         return net.features, nn.Sequential(net.avgpool, *net.classifier[:2]), net.classifier[2].in_features
     return nn.Sequential(OrderedDict(list(net.named_children())[:-2])), nn.Sequential(*average), net.fc.in_features
 
 
-def run_bottleneck(layer: Any, maps: list[Tensor]) -> Tensor:
-    """A dense layer's first half, with activation checkpointing where it pays: on a CPU, for large feature maps."""
-    if layer.training and maps[0].is_cpu and maps[0].shape[-1] >= 14 and not torch.compiler.is_compiling():
-        return run_with_activation_checkpointing(lambda *inputs: layer.bn_function(inputs), layer.norm1, *maps)
-    return layer.bn_function(maps)
-
-
-def run_with_activation_checkpointing(function: Callable[..., Tensor], module: nn.Module, *inputs: Tensor) -> Tensor:
-    """Run `function` again in the backward pass, to save memory, without counting it twice in BatchNorm's averages."""
-    is_first_pass = True
-
-    def run_function(*inputs: Tensor) -> Tensor:
-        nonlocal is_first_pass
-        saved_buffers = [] if is_first_pass else [(buffer, buffer.clone()) for buffer in module.buffers()]
-        is_first_pass = False
-        try:
-            return function(*inputs)
-        finally:
-            for buffer, value in saved_buffers:
-                buffer.data.copy_(value)
-
-    return checkpoint(run_function, *inputs, use_reentrant=False)
+def import_baseline(name: str) -> Any:
+    """Import the one extra file of an encoder that is not in the paper's method."""
+    return importlib.import_module(f"{__package__}.baselines.{name}" if __package__ else f"baselines.{name}")
 
 
 def disable_autocast(x: Tensor) -> torch.autocast:
     return torch.autocast(x.device.type, enabled=False)
 
 
-class HubNetwork(nn.Module):
-    """A vision model of transformers, which is built when weights are first loaded. Not in the paper.
-
-    Its state dict has the names of the hub's files, which all versions of transformers read; module names change.
-    """
-
-    def __init__(self, arch: dict[str, Any]) -> None:
-        super().__init__()
-        import transformers  # optional
-
-        self.arch, self.config = arch, transformers.AutoConfig.for_model(**copy.deepcopy(arch))
-        self.network_class = cast(Any, transformers.MODEL_MAPPING[type(self.config)])
-        can_interpolate = "interpolate_pos_encoding" in inspect.signature(self.network_class.forward).parameters
-        self.forward_options = {"interpolate_pos_encoding": True} if can_interpolate else {}
-
-    def forward(self, x: Tensor) -> Any:
-        options: dict[str, Any] = {"pixel_values": x[:, : getattr(self.config, "num_channels", 3)]}
-        if self.config.model_type == "vit_mae":  # it sorts its patches by `noise`
-            patch_count = (x.shape[-1] // self.config.patch_size) ** 2
-            options["noise"] = torch.arange(patch_count, device=x.device).expand(len(x), -1)
-        return self.network(**options, **self.forward_options)
-
-    @staticmethod
-    def pool_output(output: Any) -> Tensor:
-        if getattr(output, "pooler_output", None) is not None:
-            return output.pooler_output.flatten(1)
-        h = output.last_hidden_state
-        if h.ndim == 4:
-            return h.mean((2, 3))
-        has_class_token = math.isqrt(h.shape[1]) ** 2 != h.shape[1]
-        return h[:, 0] if has_class_token else h.mean(1)
-
-    def build_network(self, name: str | None, **options: Any) -> tuple[Any, list[str]]:
-        """From a repository or a `state_dict`. Also returns the names of the weights that it lacks."""
-        options |= self.arch.get("network_options", {}) | {"config": self.config, "dtype": torch.float32}
-        with redirect_stderr(io.StringIO()):  # hides a progress bar
-            network, report = self.network_class.from_pretrained(name, output_loading_info=True, **options)
-        state = network.state_dict()  # its integer buffers are computed, and only some versions store them
-        missing_names = sorted(name for name in report["missing_keys"] if state[name].is_floating_point())
-        return network.train(self.training).to(memory_format=torch.channels_last), missing_names
-
-    def state_dict(self, *, destination: Any = None, prefix: str = "", keep_vars: bool = False) -> Any:  # type: ignore[override]
-        import transformers
-
-        state = self.network.state_dict(keep_vars=keep_vars)
-        positions = {value.data_ptr(): i for i, value in enumerate(state.values())}
-        if not transformers.__version__.startswith("4."):  # version 4 has the hub's names
-            state = transformers.core_model_loading.revert_weight_conversion(self.network, state)
-        destination = OrderedDict() if destination is None else destination
-        for name in sorted(state, key=lambda name: positions.get(state[name].data_ptr(), -1)):  # for a run's digest
-            destination[prefix + name] = state[name]
-        return destination
-
-    def _load_from_state_dict(self, state: dict[str, Tensor], prefix: str, *_: Any) -> None:  # type: ignore[override]
-        """Rename the weights in `state`, from which torch then loads `network`."""
-        if weights := {name.removeprefix(prefix): state.pop(name) for name in list(state) if name.startswith(prefix)}:
-            network, missing_names = self.build_network(None, state_dict=weights)
-            if missing_names and missing_names[0].startswith("vision_model."):  # newer versions omit CLIP's prefix
-                weights = {f"vision_model.{name}": value for name, value in weights.items()}
-                network, missing_names = self.build_network(None, state_dict=weights)
-            if missing_names:
-                raise ValueError(f"it lacks the weight {missing_names[0]} of a {self.config.model_type} model")
-            self.network: Any = getattr(self, "network", network)
-            state.update(network.state_dict(prefix=f"{prefix}network."))
-
-
-class SkipRandomWeights(TorchFunctionMode):
-    """Modules built under this mode have zeros for random weights, which saves most of the time of building them."""
-
-    def __torch_function__(self, function: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if function.__name__ in ("normal_", "uniform_", "kaiming_uniform_"):
-            return (args[0] if args else kwargs["tensor"]).detach().zero_()
-        return function(*args, **kwargs or {})
-
-
 # model.pt
 
-FORMAT_VERSION = 3
+FORMAT_VERSION = 4
 PAPER_EVENTS = ("icu", "intubation", "mortality", "any", "oxygen")
 MODEL_KINDS = {"moco": RiskModel, "single": SingleImageModel, "mip": MultiImageModel}
 
 
 def build_header(encoder: Encoder, image_size: int) -> dict[str, Any]:
-    """The keys that describe the encoder, in model.pt and in checkpoint.pt."""
+    """Return the keys that describe the encoder, in model.pt and in checkpoint.pt."""
     scaling = {"mean": encoder.mean.flatten().tolist(), "std": encoder.std.flatten().tolist()}
     preprocessing = {"image_size": image_size, **scaling, "equalised": encoder.equalised}
     return {"format_version": FORMAT_VERSION, "arch": encoder.arch, "preprocessing": preprocessing}
 
 
 def save(model: RiskModel, path: str | Path | IO[bytes]) -> None:
-    """The inverse of `load`. `path` is a file, or a directory for model.pt."""
+    """Write `model` for `load`, atomically. `path` is a file, or a directory for model.pt."""
     if type(model) not in MODEL_KINDS.values() or not isinstance(model.encoder, Encoder):
         raise ValueError("`load` can rebuild only this module's RiskModel classes, around its Encoder")
     content = build_header(model.encoder, model.image_size) | {
@@ -537,16 +444,31 @@ def save(model: RiskModel, path: str | Path | IO[bytes]) -> None:
         "clinical": [column["name"] for column in model.clinical_columns],
         "clinical_columns": model.clinical_columns,
         "options": model.options,
+        "feature_mean": model.feature_mean,
         "state_dict": {name: value.cpu().contiguous() for name, value in model.state_dict().items()},
     }
-    torch.save(content, Path(path, "model.pt") if isinstance(path, str | Path) and Path(path).is_dir() else path)
+    if not isinstance(path, str | Path):
+        return torch.save(content, path)
+    file = find_model_file(path).resolve()
+    with tempfile.TemporaryDirectory(prefix=".", dir=file.parent) as directory:
+        torch.save(content, Path(directory, "model.pt"))
+        Path(directory, "model.pt").replace(file)
 
 
-def read_checkpoint(file: str | Path | IO[bytes]) -> dict[str, Any]:
-    """The contents of a model.pt or checkpoint.pt, verified and migrated to the current format. No code is run."""
+def find_model_file(path: str | Path) -> Path:
+    return Path(path, "model.pt") if Path(path).is_dir() else Path(path)
+
+
+def check_archive(file: str | Path | IO[bytes]) -> None:
+    """Raise unless the file is an intact zip archive. torch.load does not verify the checksums."""
     with zipfile.ZipFile(file) as archive:
         if archive.testzip():
             raise ValueError("it is damaged (CRC-32 mismatch); restore it from a backup")
+
+
+def read_checkpoint(file: str | Path | IO[bytes]) -> dict[str, Any]:
+    """Return the contents of a model.pt or checkpoint.pt, migrated to the current format. No code is run."""
+    check_archive(file)
     if not isinstance(file, str | Path):
         file.seek(0)
     return migrate_checkpoint(torch.load(file, "cpu", weights_only=True))
@@ -558,7 +480,7 @@ def migrate_checkpoint(saved: dict[str, Any]) -> dict[str, Any]:
     if saved["format_version"] == 1:
         migrate_v1(saved)
     if saved["format_version"] == 2 and isinstance(saved["arch"], dict):
-        migrate_v2_hub_weights(saved)
+        import_baseline("hub").migrate_v2_weights(saved)
     if saved["format_version"] <= 2 and saved.get("labels"):
         migrate_v2(saved)
     return saved
@@ -601,28 +523,15 @@ def migrate_v2(saved: dict[str, Any]) -> None:
     saved["state_dict"] = head.state_dict(prefix="head.") | state
 
 
-def migrate_v2_hub_weights(saved: dict[str, Any]) -> None:
-    """Version 2 stored a DINOv2 under the module names of whichever transformers was installed. Restore the hub's."""
-    saved["arch"]["feature_width"] = saved["arch"].get("hidden_size", 768)
-    renames = {"q_proj": "attention.query", "k_proj": "attention.key", "v_proj": "attention.value"}
-    renames |= {"o_proj": "output.dense", "down_proj": "weights_out", "gate_proj": "weights_in"}
-    for state in (saved["state_dict"], saved.get("best", {}).get("weights", {})):
-        for name in [name for name in state if ".gate_proj." in name]:
-            state[name] = torch.cat([state[name], state.pop(name.replace(".gate_proj.", ".up_proj."))])
-        for name in list(state):
-            state[".".join(renames.get(part, part) for part in name.split("."))] = state.pop(name)
-
-
 def load(path: str | Path) -> RiskModel:
-    """A trained model, in evaluation mode, from its model.pt or its run directory."""
-    return build_model(read_checkpoint(Path(path, "model.pt") if Path(path).is_dir() else path))
+    """Return a trained model in evaluation mode, from its model.pt or its run directory."""
+    return build_model(read_checkpoint(find_model_file(path)))
 
 
 def build_encoder(saved: dict[str, Any]) -> Encoder:
-    """The encoder that a file's header describes, ready for its weights to be loaded."""
+    """Return the encoder that a file's header describes, ready for its weights to be loaded."""
     scaling = saved["preprocessing"]
-    with SkipRandomWeights():
-        encoder = Encoder(scaling["mean"], scaling["std"], scaling["equalised"], saved["arch"])
+    encoder = Encoder(scaling["mean"], scaling["std"], scaling["equalised"], saved["arch"])
     encoder.input_size = scaling["image_size"]
     return encoder
 
@@ -635,4 +544,5 @@ def build_model(saved: dict[str, Any]) -> RiskModel:
     model = MODEL_KINDS[saved["kind"]](encoder, saved["labels"], **clinical, **saved["options"])
     model.load_state_dict(state)
     model.task, model.clinical_columns = saved["task"], saved["clinical_columns"]
+    model.feature_mean = saved.get("feature_mean")
     return model.eval()

@@ -15,21 +15,16 @@ import numpy as np
 import torch
 
 import data
-from cohort import clinical, manifest
+from cohort import clinical, held_out, manifest
 from cohort.labels import TASKS
 from cohort.predictions import compute_model_id, write_predictions
-from models import Encoder, MultiImageModel, RiskModel
-from training import arguments, checkpoint, datasets, heatmaps, inference, leakage, runtime
+from models import MultiImageModel
+from training import arguments, checkpoint, heatmap_files, heatmaps, inference, prediction, runtime
+from training.image_cache import ImageReader, get_cache_side
 from utils import cli, times
 from utils.cli import InputError
 from utils.files import open_atomic, protect_inputs
 from utils.tables import write_table
-
-BLANK_LABEL_REASONS = {  # by the value of the column `leakage`
-    "outside_task": "they are outside the model's task",
-    "overlap": "the model was trained on their patients",
-    "unchecked": f"without the model's {leakage.INDEX_FILE}, leakage cannot be checked; pass --split test",
-}
 
 
 def parse_args(argv: Sequence[str] | None) -> argparse.Namespace:
@@ -45,9 +40,10 @@ def parse_args(argv: Sequence[str] | None) -> argparse.Namespace:
     add("--heatmaps", type=Path, metavar="DIR", help="also draw class activation maps over the images")
     add("--heatmap-label", help="the risk that the maps explain (default: any_96h, or else the first label)")
     add("--cache", type=Path, help="read through this directory of decoded images (default: write no copies)")
+    arguments.add_declaration_argument(parser)
     arguments.add_runtime_arguments(parser)
     args = parser.parse_args(argv)
-    if not args.out and (args.heatmaps or not args.embeddings):
+    if not args.out and (args.heatmaps or args.disjoint_patients or not args.embeddings):
         parser.error("--out is required, except with --embeddings alone")
     if args.out and args.embeddings and args.out.resolve() == args.embeddings.resolve():
         parser.error("--out and --embeddings must be different files")
@@ -56,50 +52,11 @@ def parse_args(argv: Sequence[str] | None) -> argparse.Namespace:
     return args
 
 
-def load_models(files: Sequence[Path], device: torch.device, needs_risks: bool) -> list[RiskModel]:
-    load = checkpoint.load_risk_model if needs_risks else checkpoint.load_model
-    ensemble = [load(file).to(device).requires_grad_(False) for file in files]
-    encoders: dict[tuple[str, bool], Encoder] = {}
-    for file, model in zip(files, ensemble, strict=True):
-        if (model.labels, model.image_size) != (ensemble[0].labels, ensemble[0].image_size):
-            raise InputError(f"--model: cannot average {file} and {files[0]}; they differ in labels or image size")
-        if len(ensemble) > 1:  # the folds of a sweep may share a frozen encoder, which then runs only once
-            identity = (checkpoint.compute_encoder_digest(model.encoder), model.encoder.equalised)
-            model.encoder = encoders.setdefault(identity, model.encoder)
-    return ensemble
-
-
-def find_leakage(
-    model_files: Sequence[Path],
-    rows: np.ndarray,
-    patients: Sequence[str],
-    paths: Sequence[str],
-    fingerprints: dict[int, np.ndarray],
-    reader: datasets.ImageReader,
-) -> np.ndarray:
-    """For each of `rows`: overlap if any model was trained on its patient, else unchecked or blank."""
-    indices = [index for index in map(leakage.read_index, model_files) if index]
-    is_checked = len(indices) == len(model_files)
-    if file_keys := [index.file_keys for index in indices if len(index.file_keys)]:  # void once a file is moved
-        present_keys = np.array([data.compute_file_key(path) for path in paths], data.KEY_DTYPE)
-        is_checked &= bool(np.isin(np.concatenate(file_keys), present_keys).all())
-
-    # A patient may have been trained on through an image that is not among those scored.
-    scored_patients = {patients[row] for row in rows} if indices else set()
-    other_rows = [row for row, patient in enumerate(patients) if patient in scored_patients and row not in fingerprints]
-    for row, image in zip(other_rows, reader.iterate_images([paths[row] for row in other_rows]), strict=True):
-        if not isinstance(image, str):
-            [fingerprints[row]] = leakage.compute_fingerprints([image])
-
-    checked_rows, stacked = np.array(list(fingerprints)), np.array(list(fingerprints.values()))
-    checked_patients, checked_paths = [patients[row] for row in checked_rows], [paths[row] for row in checked_rows]
-    leaked_patients, pretraining_rows = set[str](), set[int]()
-    for index in indices:
-        leaked_patients |= leakage.find_leaked_patients(index, checked_patients, stacked, checked_paths)
-        pretraining_rows.update(checked_rows[leakage.match_fingerprints(stacked, index.unlabelled)])
-    if count := len(pretraining_rows.intersection(rows)):
-        print(f"{count:,} of these images were used in pretraining, without labels")
-    return np.where([patients[row] in leaked_patients for row in rows], "overlap", "" if is_checked else "unchecked")
+def print_exclusions(status: np.ndarray) -> None:
+    for reason, count in Counter(status[~held_out.is_held_out(status)]).items():
+        print(f"{count:,} of {len(status):,} scans cannot be evaluated: {held_out.EXCLUSION_DESCRIPTIONS[reason]}")
+    if held_out.SAME_ID in status or held_out.UNCHECKED in status:
+        print(held_out.DECLARATION_HINT)
 
 
 @runtime.handle_errors
@@ -107,7 +64,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     args = parse_args(argv)
     device, precision = runtime.configure_device(args.device, args.precision)
     files = [checkpoint.find_model_file(source, "--model") for source in args.model]
-    ensemble = load_models(files, device, needs_risks=bool(args.out))
+    ensemble = prediction.load_models(files, device, needs_risks=bool(args.out))
     encoders = list(dict.fromkeys(model.encoder for model in ensemble))
     if args.embeddings and len(encoders) > 1:
         raise InputError(f"--embeddings needs one encoder, but these models have {len(encoders)}; pass one --model")
@@ -118,16 +75,16 @@ def main(argv: Sequence[str] | None = None) -> None:
     # The scans to score, and the models' other inputs.
     risk_models = ensemble if args.out else []
     needs_history = any(isinstance(model, MultiImageModel) for model in risk_models)
-    table = datasets.read_scans_table(args.data, needs_history)
+    table, header_errors = prediction.read_scans_table(args.data, risk_models, args.skip_unreadable)
     ids = {"scan_id": manifest.read_scan_ids(table)}
     if "patient_id" in table:
         ids["patient_id"] = table.read_ids("patient_id")
     patients, paths = ids.get("patient_id", ids["scan_id"]), table.read_paths()
-    rows = datasets.select_rows(table, args.split, args.task)
+    rows = prediction.select_rows(table, args.split, args.task)
     for model in risk_models:
         clinical.check_training_ranges(table, model.clinical_columns, rows, len({patients[i] for i in rows}))
     clinical_values = [clinical.encode_columns(table, model.clinical_columns) for model in risk_models]
-    ground_truth, in_task = datasets.read_ground_truth(table, risk_models, args.task)
+    ground_truth, in_task = prediction.read_ground_truth(table, risk_models, args.task)
     hours = manifest.read_hours(table, args.time_format) if needs_history else None
     lateral_rows = np.flatnonzero(manifest.get_lateral_mask(table))
     skipped_file = (args.out or args.embeddings).with_suffix(".skipped.csv")
@@ -136,18 +93,18 @@ def main(argv: Sequence[str] | None = None) -> None:
     heatmap_names = patients if needs_history else ids["scan_id"]
     if args.heatmaps:
         protected_paths = [args.data, args.out, args.embeddings, *files, *paths]
-        heatmaps.check_outputs(args.heatmaps, [heatmap_names[i] for i in rows], protected_paths)
+        heatmap_files.check_outputs(args.heatmaps, [heatmap_names[i] for i in rows], protected_paths)
 
     # Each image is decoded once, and encoded once by each encoder.
     image_rows = rows if hours is None else data.Sequences(patients, hours, lateral_rows).get_member_rows(rows)
     if any(inference.get_output_precision(model, precision) == torch.float32 for model in risk_models):
         precision = torch.float32
-    reader = datasets.ImageReader(args.cache, ensemble[0].image_size, args.workers, args.skip_unreadable)
-    features, fingerprints, read_errors = inference.encode_files(
-        reader, encoders, [paths[i] for i in image_rows], precision, with_fingerprints=bool(ground_truth)
+    reader = ImageReader(args.cache, get_cache_side(encoders[0]), args.workers, args.skip_unreadable)
+    features, fingerprints, read_errors = prediction.encode_files(
+        reader, encoders, [paths[i] for i in image_rows], precision, with_fingerprints=bool(args.out)
     )
-    if read_errors:
-        write_table(skipped_file, {"problem": read_errors.values()})
+    if problems := [*header_errors, *read_errors.values()]:
+        write_table(skipped_file, {"problem": problems})
     unreadable_rows = image_rows[list(read_errors)]
     rows = np.setdiff1d(rows, unreadable_rows)
     scored_ids = {name: [cells[i] for i in rows] for name, cells in ids.items()}
@@ -168,16 +125,13 @@ def main(argv: Sequence[str] | None = None) -> None:
         raise InputError(f"{count:,} scans have non-finite risks with --precision {args.precision}; try fp32")
 
     # Ground truth is written only where an AUC on it is free of leakage.
-    provenance = {"model_id": ["+".join(map(compute_model_id, files))] * len(rows)}
-    if ground_truth:
-        fingerprints = {int(image_rows[i]): fingerprint for i, fingerprint in fingerprints.items()}
-        status = find_leakage(files, rows, patients, paths, fingerprints, reader)
-        status = np.where(in_task[rows], status, "outside_task")
-        is_kept = (status == "") | (status == "unchecked") & (args.split == "test")
-        ground_truth = {label: np.where(is_kept, y[rows], np.nan) for label, y in ground_truth.items()}
-        provenance["leakage"] = status.tolist()
-        for name, count in Counter(status[~is_kept]).items():
-            print(f"Ground truth is blank for {count:,} of {len(rows):,} scans: {BLANK_LABEL_REASONS[name]}")
+    fingerprints = {int(image_rows[i]): fingerprint for i, fingerprint in fingerprints.items()}
+    patient_keys, is_declared = ids.get("patient_id", paths), bool(args.disjoint_patients)
+    status = prediction.check_leakage(files, rows, patient_keys, paths, fingerprints, reader, is_declared)
+    status[~in_task[rows]] = held_out.OUTSIDE_TASK
+    print_exclusions(status)
+    ground_truth = {label: np.where(held_out.is_held_out(status), y[rows], np.nan) for label, y in ground_truth.items()}
+    provenance = {"model_id": ["+".join(map(compute_model_id, files))] * len(rows), "leakage": status.tolist()}
     write_predictions(args.out, scored_ids, labels, risks, ground_truth, provenance)
     if len(rows) == 1:
         for label, risk in zip(labels, risks[0], strict=True):
@@ -186,8 +140,9 @@ def main(argv: Sequence[str] | None = None) -> None:
 
     if args.heatmaps:
         label = args.heatmap_label or ("any_96h" if "any_96h" in labels else labels[0])
-        scans = map(heatmaps.ScoredScan, rows.tolist(), [paths[i] for i in rows], risks[:, labels.index(label)])
-        heatmaps.write_heatmaps(args.heatmaps, scans, heatmap_names, hours, classifiers, label)
+        maps = heatmaps.compute_maps(classifiers, rows, paths, label)
+        scans = map(heatmap_files.ScoredScan, rows, [paths[i] for i in rows], risks[:, labels.index(label)], maps)
+        heatmap_files.write_heatmaps(args.heatmaps, scans, heatmap_names, hours, label)
         print(f"Drew {label} over the images in {args.heatmaps}; these are patient images")
 
 

@@ -7,18 +7,14 @@ python sweep.py --out runs/nested --nested -- finetune_single --data manifest.cs
 
 import argparse
 import contextlib
-import io
 import itertools
 import os
-import signal
 import statistics
-import subprocess
 import sys
-import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from types import ModuleType
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -26,19 +22,28 @@ import finetune_single
 import train_mip
 from cohort import manifest
 from cohort.splits import FOLDS
-from training import arguments, pretrained, run, runtime
+from training import arguments, finetuning, run_config, runtime
+from training.jobs import Job, UniqueLineWriter, run_jobs
+from training.pretrained import Pretrained
 from utils import cli
-from utils.cli import DivergenceExit, InputError
-from utils.tables import read_table, to_snake_case, write_rows
+from utils.cli import InputError
+from utils.files import OutputDirectory, write_json
+from utils.run_files import read_json, read_log
+from utils.tables import Table, read_table, to_snake_case, write_rows
 
 SCRIPTS = {"finetune_single": finetune_single, "train_mip": train_mip}
 SWEEP_OUTPUTS = ("**/*.pt", "**/fold-*/summary.json", "sweep.csv", "folds", "outer-*/sweep.csv", "outer-*/folds")
-Setting = dict[str, str]  # a value for each flag of the grid
-Job = tuple[Path, list[str]]  # a run directory, and the script's argv
+
+
+class Setting(NamedTuple):
+    values: dict[str, str]  # of the grid's flags
+    argv: list[str]  # of the training script
+    flags: argparse.Namespace  # with their defaults
+    preloaded: Pretrained | None
 
 
 def parse_args(argv: Sequence[str] | None) -> tuple[argparse.Namespace, ModuleType, list[str]]:
-    """The sweep's flags, the training script, and the script's argv."""
+    """Return the sweep's flags, the training script, and the script's argv."""
     parser = cli.build_parser(__doc__)
     add = parser.add_argument
     add("--out", type=Path, required=True, help="the sweep's directory; the same command resumes it")
@@ -69,58 +74,99 @@ def parse_args(argv: Sequence[str] | None) -> tuple[argparse.Namespace, ModuleTy
     return args, SCRIPTS[Path(script).stem], shared_argv
 
 
-def format_flags(setting: Setting) -> list[str]:
+def format_flags(values: dict[str, Any]) -> list[str]:
     """A switch takes true or false; a list takes values with spaces between them, or nothing."""
     argv = []
-    for name, value in setting.items():
-        if value == "true":
-            argv.append(f"--{name}")
-        elif value not in ("false", ""):
-            argv += [f"--{name}", *(value.split() if name in ("labels", "clinical", "scaling") else [value])]
+    for name, value in values.items():
+        flag = f"--{name.replace('_', '-')}"
+        if value is True or value == "true":
+            argv.append(flag)
+        elif isinstance(value, list) or name in ("labels", "clinical", "scaling"):
+            argv += [flag, *(value if isinstance(value, list) else value.split())] if value else []
+        elif value is not False and value not in ("false", ""):
+            argv += [flag, str(value)]
     return argv
 
 
-def resolve_setting(script: ModuleType, argv: list[str], out: Path) -> tuple[argparse.Namespace, list[str]]:
-    """A setting's flags with their defaults, and an argv that gives all of its runs the same cache and defaults."""
-    script_args = script.parse_args([*argv, "--out", str(out)])
-    legacy_defaults = arguments.resolve_defaults(script_args, script.select_defaults)
-    argv = [*argv, "--cache", str(script_args.cache)]
-    for name, value in legacy_defaults.items():
-        argv += [f"--{name.replace('_', '-')}", *(value if isinstance(value, list) else [str(value)])]
-    return script_args, argv
+def resolve_settings(args: argparse.Namespace, script: ModuleType, shared_argv: list[str]) -> dict[str, Setting]:
+    """Check every setting before the first run. One that the sweep has not started still gets its recorded flags."""
+    recorded = run_config.read_resumed_config(args.out, f"sweep over {script.__name__}")
+    arguments.fill_missing(args, recorded)
+    settings, weights = {}, dict[str, Pretrained]()
+    for i, combination in enumerate(itertools.product(*args.grid.values())):
+        values = dict(zip(args.grid, combination, strict=True))
+        argv = [*shared_argv, *format_flags(values)]
+        flags = script.parse_args([*argv, "--out", str(args.out)])
+        argv += format_flags(arguments.fill_missing(flags, run_config.get_sweep_flags(recorded, vars(flags))))
+        key = repr([flags.init, flags.arch, flags.scaling, flags.image_size])
+        weights[key] = finetuning.resolve_flags(flags, script.select_defaults, weights.get(key))
+        is_shared = flags.mode == "cl" and flags.init != "scratch"  # random weights depend on the seed
+        argv += ["--cache", str(flags.cache)]
+        settings[f"setting-{i:03}"] = Setting(values, argv, flags, weights[key] if is_shared else None)
+    return settings
+
+
+def find_untrainable_folds(table: Table, flags: argparse.Namespace, column: str, values: list[str]) -> dict[int, str]:
+    """Return the reason for each value of `column` whose outer fold leaves nothing to train on."""
+    task = flags.task or "sip"
+    labels = [name for name in flags.labels or manifest.get_label_names(table, task) if name in table]
+    if not labels:  # the training script reports that
+        return {}
+    y, patients = manifest.read_labels(table, labels, task), np.array(table["patient_id"])
+    is_labelled = manifest.get_task_mask(table, task) & ~np.isnan(y).all(1)
+    reasons = {}
+    for fold, value in enumerate(values):
+        is_train = is_labelled & ~np.isin(patients, patients[np.array(table[column]) == value])
+        if len(set(patients[is_train])) < 2 or not ((y[is_train] == 1).any(0) & (y[is_train] == 0).any(0)).any():
+            reasons[fold] = "the other patients do not include both outcomes"
+            print(f"Skipping {column} {value}: {reasons[fold]}")
+    if len(reasons) == len(values):
+        raise InputError(f"--outer-column {column}: no outer fold can be trained")
+    return reasons
+
+
+def read_result(run_directory: Path) -> dict[str, Any]:
+    """Return a finished run's validation results and its kept epoch. Format version 1 has only the log."""
+    if summary := read_json(run_directory / "summary.json"):
+        return summary
+    last_line = read_log(run_directory)[-1]
+    return last_line | {"kept_epoch": last_line["epoch"]}
 
 
 def rank_settings(out: Path, settings: dict[str, Setting], folds: list[int], label: str | None) -> str:
     """Write and print sweep.csv, and return the best setting's name."""
-    aucs = {name: np.full(len(folds), np.nan) for name in settings}
-    status = dict.fromkeys(settings, "diverged")
-    for name in settings:
-        if not (out / name / "diverged").exists():
-            results = [run.read_summary(out / name / f"fold-{k}") for k in folds]
-            aucs[name] = np.array([r["val_aucs"].get(label) if label else r["val_auc"] for r in results], float)
-            status[name] = "no validation AUC" if np.isnan(aucs[name]).all() else "done"
-    if set(status.values()) == {"diverged"}:
+    aucs, losses = np.full((2, len(settings), len(folds)), np.nan)
+    is_diverged = np.array([(out / name / "diverged").exists() for name in settings])
+    if is_diverged.all():
         raise InputError("every setting diverged; try lower learning rates")
+    for i, name in itertools.compress(enumerate(settings), ~is_diverged):
+        results = [read_result(out / name / f"fold-{k}") for k in folds]
+        aucs[i] = np.array([result["val_aucs"].get(label) if label else result["val_auc"] for result in results], float)
+        losses[i] = np.array([result.get("val_loss") for result in results], float)
 
-    # Where one --init was trained on a fold's patients, that fold has no AUC, and then counts for no setting.
-    finished = [name for name in settings if status[name] == "done"]
-    common_folds = ~np.isnan([aucs[name] for name in finished]).any(0)
-    if not finished or not common_folds.any():
-        raise InputError(
-            f"{out}: no fold has a validation AUC{f' for --rank-by {label}' if label else ''} under every setting. "
-            "That takes both outcomes, among patients that --init was not trained on"
-        )
-    rows: list[dict[str, Any]] = []
-    for name, setting in settings.items():
-        mean, sd = aucs[name][common_folds].mean(), aucs[name][common_folds].std()
-        by_fold = {f"fold_{k}": auc for k, auc in zip(folds, aucs[name], strict=True)}
-        rows.append({**setting, "val_auc": mean, "val_auc_sd": sd, **by_fold, "status": status[name], "folder": name})
-    rows.sort(key=lambda row: -np.nan_to_num(row["val_auc"], nan=-1))
-    write_rows(out / "sweep.csv", list(rows[0]), rows)
-    for row in rows:
-        score = f"{row['val_auc']:.4f} +/- {row['val_auc_sd']:.4f}" if row["status"] == "done" else row["status"]
-        print(f"{row['folder']}  {score:18}", *(f"{name}={value}" for name, value in settings[row["folder"]].items()))
-    return rows[0]["folder"]
+    # A fold without both outcomes, or whose patients one --init was trained on, counts for no setting.
+    for scores in (aucs, -losses):
+        is_scored = ~np.isnan(scores).all(1)
+        common_folds = ~np.isnan(scores[is_scored]).any(0) & is_scored.any()
+        if common_folds.any():
+            break
+    else:
+        raise InputError(f"{out}: no fold has labelled validation scans that are held out from every --init")
+    if scores is not aucs and len(settings) > 1:
+        print(f"{out}: no fold has a validation AUC under every setting, so they are ranked by validation loss")
+
+    rows, names = [], list(settings)
+    for i in np.argsort(-scores[:, common_folds].mean(1), kind="stable"):  # NaN is last
+        mean, sd = aucs[i, common_folds].mean(), aucs[i, common_folds].std()
+        status = "diverged" if is_diverged[i] else "no validation AUC" if np.isnan(mean) else "done"
+        by_fold = {f"fold_{k}": auc for k, auc in zip(folds, aucs[i], strict=True)}
+        values = settings[names[i]].values
+        rows.append({**values, "val_auc": mean, "val_auc_sd": sd, **by_fold, "status": status, "folder": names[i]})
+        score = f"validation AUC {mean:.4f} +/- {sd:.4f}" if status == "done" else status
+        print(f"{out / names[i]}  {score:32}", *(f"{name}={value}" for name, value in values.items()))
+    with OutputDirectory(out, "sweep").replace_files(delete_stale=False) as staging:
+        write_rows(staging / "sweep.csv", list(rows[0]), rows)
+    return str(rows[0]["folder"])
 
 
 def link_folds(out: Path, best_setting: str) -> None:
@@ -134,113 +180,60 @@ def link_folds(out: Path, best_setting: str) -> None:
         raise InputError(f"{link} is not this sweep's; move it, and run the command again")
 
 
+def run_sweep(
+    args: argparse.Namespace, script: ModuleType, settings: dict[str, Setting], outer_fold: int | None
+) -> None:
+    """Cross-validate every setting outside the test split or `outer_fold`, and then train the best on all folds."""
+    out, outer_argv, folds = args.out, [], list(range(FOLDS))
+    if outer_fold is not None:
+        out = args.out / f"outer-{outer_fold}"
+        outer_argv = format_flags({"outer_fold": outer_fold, "outer_column": args.outer_column or ""})
+        folds = [k for k in folds if args.outer_column or k != outer_fold]
+    jobs = [
+        Job(out / name / f"fold-{k}", [*setting.argv, *outer_argv, "--fold", str(k), "--no-test"], setting.preloaded)
+        for name, setting in settings.items()
+        for k in folds
+    ]
+    if not (args.nested and (out / "best/model.pt").exists()):  # else this outer fold is finished
+        run_jobs(script, jobs, args.devices)
+    best_name = rank_settings(out, settings, folds, args.rank_by)
+    link_folds(out, best_name)
+
+    # The final run has no validation split, so it stops at the folds' median kept epoch.
+    best, final_flags = settings[best_name], {"fold": "none", "device": args.devices[0] if args.devices else ""}
+    if best.flags.keep_epoch == "best":
+        results = [read_result(out / best_name / f"fold-{k}") for k in folds]
+        validated = [result for result in results if result["val_auc"] is not None] or results
+        final_flags["keep_epoch"] = statistics.median_high(result["kept_epoch"] for result in validated)
+    Job(out / "best", [*best.argv, *outer_argv, *format_flags(final_flags)], best.preloaded).run_script(script)
+    for job in jobs if args.nested else ():  # inner checkpoints take gigabytes
+        (job.directory / "checkpoint.pt").unlink(missing_ok=True)
+
+
 @runtime.handle_errors
 def main(argv: Sequence[str] | None = None) -> None:
     args, script, shared_argv = parse_args(argv)
-    combinations = enumerate(itertools.product(*args.grid.values()))
-    settings = {f"setting-{i:03}": dict(zip(args.grid, values, strict=True)) for i, values in combinations}
+    settings = resolve_settings(args, script, shared_argv)
+    first = settings["setting-000"]
+    table = read_table(first.flags.data, list(filter(None, ["patient_id", args.rank_by, args.outer_column])))
+    outer_values = manifest.list_outer_values(table, args.outer_column) if args.outer_column else []
+    skipped_folds = find_untrainable_folds(table, first.flags, args.outer_column, outer_values) if outer_values else {}
 
-    # Check every setting before the first run.
-    script_args, script_argv = {}, {}
-    for name, setting in settings.items():
-        script_args[name], script_argv[name] = resolve_setting(script, shared_argv + format_flags(setting), args.out)
-    first_args = script_args["setting-000"]
-    runtime.configure_device(args.devices[0] if args.devices else first_args.device, first_args.precision)
-    args_by_encoder = {(a.init, a.arch, tuple(a.scaling or ()), a.image_size): a for a in script_args.values()}
-    for flags in args_by_encoder.values():
-        pretrained.load_for_mode(flags.mode, flags.init, flags.arch, flags.scaling, flags.seed, flags.image_size)
-    table = read_table(first_args.data, list(filter(None, ["patient_id", args.rank_by, args.outer_column])))
-    outer_values = manifest.list_outer_values(table, args.outer_column) if args.outer_column else None
-
-    with run.lock_directory(args.out):
-        config = vars(first_args) | {"script": f"sweep over {script.__name__}", "grid": args.grid}
-        config |= {"rank_by": args.rank_by, "nested": args.nested}
-        config |= {"outer_column": args.outer_column, "outer_values": outer_values}
-        if run.has_outputs(args.out, config["script"], SWEEP_OUTPUTS):
-            run.validate_config(args.out, config)
-        else:
-            run.write_config(args.out, config)
+    passed_flags = vars(script.parse_args([*first.argv, "--out", str(args.out)]))
+    config = vars(first.flags) | {name: vars(args)[name] for name in ("grid", "rank_by", "nested", "outer_column")}
+    config |= {"script": f"sweep over {script.__name__}", "outer_values": outer_values or None}
+    config["passed_flags"] = {name: value for name, value in passed_flags.items() if value is not None}
+    with run_config.lock_directory(args.out), contextlib.redirect_stdout(UniqueLineWriter(sys.stdout)):
+        runtime.configure_device(args.devices[0] if args.devices else first.flags.device, first.flags.precision)
+        if not run_config.validate_or_write_config(args.out, config, SWEEP_OUTPUTS):
             for marker in args.out.glob("**/setting-*/diverged"):  # from an earlier config
                 marker.unlink()
-
-        for outer_fold in range(len(outer_values) if outer_values else FOLDS) if args.nested else [None]:
-            out, outer_argv, folds = args.out, [], list(range(FOLDS))
-            if outer_fold is not None:
-                out, outer_argv = args.out / f"outer-{outer_fold}", ["--outer-fold", str(outer_fold)]
-                if args.outer_column:
-                    outer_argv += ["--outer-column", args.outer_column]
-                else:
-                    folds.remove(outer_fold)
-            jobs = [
-                (out / name / f"fold-{k}", [*script_argv[name], *outer_argv, "--fold", str(k), "--no-test"])
-                for name in settings
-                for k in folds
-            ]
-            if not (args.nested and (out / "best/model.pt").exists()):  # else this outer fold is finished
-                run_jobs(script, jobs, args.devices)
-            best = rank_settings(out, settings, folds, args.rank_by)
-            link_folds(out, best)
-
-            # The final run has no validation split, so it stops at the folds' median kept epoch.
-            final_argv = [*script_argv[best], *outer_argv, "--fold", "none"]
-            if script_args[best].keep_epoch == "best":
-                results = [run.read_summary(out / best / f"fold-{k}") for k in folds]
-                kept_epochs = [result["kept_epoch"] for result in results if result["val_auc"] is not None]
-                final_argv += ["--keep-epoch", str(statistics.median_high(kept_epochs))]
-            device_argv = ["--device", args.devices[0]] if args.devices else []
-            script.main([*final_argv, *device_argv, "--out", str(out / "best")])
-            for directory, _ in jobs if args.nested else ():  # inner checkpoints take gigabytes
-                (directory / "checkpoint.pt").unlink(missing_ok=True)
-
-
-# The job runner
-
-
-def run_jobs(script: ModuleType, jobs: Sequence[Job], devices: Sequence[str]) -> None:
-    """A job that diverges leaves a file named `diverged` beside its directory, and its other folds are skipped."""
-    pending = (job for job in jobs if not (job[0].parent / "diverged").exists())
-    finished = _run_in_parallel(script, pending, devices) if devices else _run_in_process(script, pending)
-    for i, (directory, status) in enumerate(finished, 1):
-        if status == DivergenceExit.STATUS:
-            (directory.parent / "diverged").touch()
-        elif status:
-            raise SystemExit(status)
-        print(f"{i}/{len(jobs)} {directory} {'diverged' if status else 'done'}", flush=True)
-
-
-def _run_in_process(script: ModuleType, jobs: Iterator[Job]) -> Iterator[tuple[Path, int]]:
-    """Importing torch takes longer than training a linear classifier."""
-    for directory, argv in jobs:
-        try:
-            with contextlib.redirect_stdout(io.StringIO()):
-                script.main([*argv, "--out", str(directory)])
-            yield directory, 0
-        except DivergenceExit:
-            yield directory, DivergenceExit.STATUS
-
-
-def _run_in_parallel(script: ModuleType, jobs: Iterator[Job], devices: Sequence[str]) -> Iterator[tuple[Path, int]]:
-    running: dict[int, tuple[Path, subprocess.Popen]] = {}
-    previous_handler = signal.signal(signal.SIGTERM, lambda *_: sys.exit(128 + signal.SIGTERM))
-    try:
-        while True:
-            for slot, device in enumerate(devices):
-                if slot not in running and (job := next(jobs, None)):
-                    directory, argv = job
-                    command = [sys.executable, str(script.__file__), *argv, "--out", str(directory), "--device", device]
-                    running[slot] = directory, subprocess.Popen(command, stdout=subprocess.DEVNULL)
-            if not running:
-                return
-            time.sleep(0.1)
-            for slot, (directory, process) in list(running.items()):
-                if process.poll() is not None:
-                    del running[slot]
-                    yield directory, process.returncode
-    finally:
-        signal.signal(signal.SIGTERM, previous_handler)
-        for _, process in running.values():
-            process.terminate()  # it saves a checkpoint first
-            process.wait()
+        epoch_selection = "median of the folds" if first.flags.keep_epoch == "best" else "fixed"
+        with OutputDirectory(args.out, "sweep").replace_files(delete_stale=False) as staging:
+            write_json(staging / "summary.json", {"skipped_folds": skipped_folds, "epoch_selection": epoch_selection})
+        for outer_fold in range(len(outer_values) or FOLDS) if args.nested else [None]:
+            if outer_fold not in skipped_folds:
+                run_sweep(args, script, settings, outer_fold)
 
 
 if __name__ == "__main__":

@@ -1,1 +1,1 @@
-"""The models that the paper compares itself with."""
+"""Encoders that are not in the paper's method: COVID-GMIC, the comparison model of Table 4, and hub models."""

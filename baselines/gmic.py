@@ -20,8 +20,14 @@ STRIDE = 32  # pixels in one cell of a saliency map
 SALIENCY_L1_WEIGHT = 0.164  # on the mean of the maps; the released example's 1e-5 on their sum
 
 
+def select_defaults(is_stored: bool) -> dict[str, Any]:
+    """Return the flags of finetune_single.py for Table 4. Only a stored GMIC has a classifier worth starting from."""
+    initialization = "regression" if is_stored else "zero"
+    return dict(epochs=20, lr=1e-4, batch_size=8, schedule="cosine", initialization=initialization)
+
+
 def convert_encoder(encoder: Any, label_count: int, keeps_label_layers: bool) -> Any:
-    """A GMIC `models.Encoder` from a ResNet-18 one, whose weights start both networks, or from another GMIC one."""
+    """Return a GMIC `models.Encoder` from another one, or from a ResNet-18 whose weights start both networks."""
     arch = {
         "model_type": "gmic",
         "input_size": encoder.input_size,
@@ -73,8 +79,8 @@ class GMIC(nn.Module):
             features = torch.cat([G.amax((2, 3)), z], 1)
             return Outputs(features, A, pool_top_fraction(A, self.pooling_fraction), self.local_classifier(z))
 
-    def compute_saliency(self, x: Tensor) -> Tensor:
-        return self.saliency_layer(self.global_network(x)).sigmoid()
+    def compute_saliency_logits(self, x: Tensor) -> Tensor:
+        return self.saliency_layer(self.global_network(x))
 
 
 def build_resnet18_body() -> nn.Sequential:
@@ -82,13 +88,13 @@ def build_resnet18_body() -> nn.Sequential:
 
 
 def pool_top_fraction(saliency: Tensor, fraction: float) -> Tensor:
-    """[N, T]: the mean of each map's highest cells."""
+    """Return the mean [N, T] of each map's highest cells."""
     cells = saliency.flatten(2)
     return cells.topk(max(1, round(fraction * cells.shape[2]))).values.mean(2)
 
 
 def select_windows(saliency: Tensor, count: int, side: int) -> Tensor:
-    """[N, count, 2]: the top-left cells (row, column) of the most salient windows. Each one chosen is then zeroed."""
+    """Return the top-left cells [N, count, 2] of the most salient windows. Each one chosen is then zeroed."""
     low, high = saliency.amin((2, 3), keepdim=True), saliency.amax((2, 3), keepdim=True)
     M = ((saliency - low) / (high - low).clamp(min=1e-12)).sum(1)  # [N, height, width]
     cells = torch.arange(M.shape[-1], device=M.device)
@@ -104,14 +110,14 @@ def select_windows(saliency: Tensor, count: int, side: int) -> Tensor:
 
 
 def crop_patches(x: Tensor, corners: Tensor, side: int) -> Tensor:
-    """[N, K, 3, side, side]: the slices of x [N, 3, S, S] whose top-left pixels are `corners` [N, K, 2]."""
+    """Return the slices [N, K, 3, side, side] of x [N, 3, S, S] whose top-left pixels are `corners` [N, K, 2]."""
     rows, columns = (corners[..., None] + torch.arange(side, device=x.device)).unbind(2)  # each [N, K, side]
     image_index = torch.arange(len(x), device=x.device)[:, None, None, None]
     return x[image_index, :, rows[..., None], columns[..., None, :]].permute(0, 1, 4, 2, 3)
 
 
 class GatedAttention(nn.Module):
-    """Ilse et al. (2018): the mean of h [N, K, width] under the weights softmax(u . (tanh(V h) * sigmoid(U h)))."""
+    """This averages h [N, K, width] with the weights softmax(u . (tanh(V h) * sigmoid(U h))) (Ilse et al. 2018)."""
 
     def __init__(self, width: int, hidden_width: int) -> None:
         super().__init__()
@@ -124,7 +130,7 @@ class GatedAttention(nn.Module):
 
 
 class TrainingModel(nn.Module):
-    """A `models.SingleImageModel` on GMIC, with the outputs and loss terms that only training uses."""
+    """This wraps a `models.SingleImageModel` on GMIC, with the outputs and loss terms that only training uses."""
 
     def __init__(self, model: Any, saliency_l1_weight: float = SALIENCY_L1_WEIGHT) -> None:
         super().__init__()
@@ -134,13 +140,15 @@ class TrainingModel(nn.Module):
         outputs = self.model.encoder.features(self.model.encoder.scale_input(images))
         return self.model(outputs.features, clinical), outputs
 
-    def compute_loss(self, result: tuple[Tensor, Outputs], y: Tensor, known_count: float) -> Tensor:
-        """Cross entropy of the fused, global and local predictions, and the L1 norm of the saliency maps."""
+    def compute_loss(
+        self, result: tuple[Tensor, Outputs], y: Tensor, known_count: float, weights: Tensor | float = 1
+    ) -> Tensor:
+        """Sum the cross entropies of the fused, global and local predictions, and the L1 norm of the saliency maps."""
         fusion_logits, outputs = result
-        is_known, targets = (~y.isnan()).to(y.dtype), y.nan_to_num(0)
+        known_weights, targets = weights * (~y.isnan()).to(y.dtype), y.nan_to_num(0)
         auxiliary_loss = sum(
-            F.binary_cross_entropy_with_logits(logits, targets, is_known, reduction="sum")
+            F.binary_cross_entropy_with_logits(logits, targets, known_weights, reduction="sum")
             for logits in (outputs.global_risks.logit(1e-7), outputs.local_logits)
         )
-        fusion_loss = self.model.compute_loss(fusion_logits, y, known_count)
+        fusion_loss = self.model.compute_loss(fusion_logits, y, known_count, weights)
         return fusion_loss + auxiliary_loss / known_count + self.saliency_l1_weight * outputs.saliency.mean()

@@ -1,6 +1,5 @@
 """Read, write and hash model.pt and checkpoint.pt, with a clear message for a file that cannot be used."""
 
-import functools
 import hashlib
 import io
 from collections.abc import Iterator
@@ -19,7 +18,7 @@ from utils.files import open_atomic
 
 
 def compute_digest(*parts: Any) -> str:
-    """A hash of arrays, CPU tensors and plain values."""
+    """Return a hash of arrays, CPU tensors and plain values."""
     result = hashlib.sha256()
     for part in parts:
         is_array = isinstance(part, np.ndarray | Tensor)
@@ -27,9 +26,7 @@ def compute_digest(*parts: Any) -> str:
     return result.hexdigest()[:32]
 
 
-@functools.lru_cache(maxsize=1)  # the runs of a sweep share a frozen encoder
 def compute_encoder_digest(encoder: Encoder) -> str:
-    """Of the weights as loaded: call it before any training."""
     tensors = [encoder.mean, encoder.std, *encoder.state_dict().values()]
     return compute_digest(*(tensor.cpu() for tensor in tensors))
 
@@ -59,16 +56,24 @@ def translate_errors(name: object) -> Iterator[None]:
         raise InputError(f"{name} {message}") from None
 
 
-def read_checkpoint(file: Path | IO[bytes], name: object = None) -> dict[str, Any]:
+def load_checkpoint(file: Path | IO[bytes], name: object = None) -> dict[str, Any]:
     with translate_errors(name or file):
         return models.read_checkpoint(file)
 
 
+def check_trained_weights(saved: dict[str, Any], expected_state: dict[str, Tensor]) -> None:
+    """Raise if a checkpoint lacks a key of `expected_state`, which would then resume from its initial value."""
+    added_keys = ("head.is_shorter", "head.implies_any", "head.calibration") if saved["format_version"] <= 2 else ()
+    for state in filter(None, [saved["state_dict"], saved.get("best", {}).get("weights")]):
+        if missing_keys := [key for key in expected_state if key not in state and not key.startswith(added_keys)]:
+            raise ValueError(f"it lacks the weight {missing_keys[0]}; restore it from a backup")
+
+
 def find_model_file(source: str | Path, flag: str) -> Path:
-    """The file itself, or the model.pt of a run directory, or that of a sweep's best setting."""
+    """Return the file itself, or the model.pt of a run directory, or that of a sweep's best setting."""
     path = Path(source)
     if not path.exists():
-        alternatives = ", nor imagenet, scratch or hf:NAME" if flag == "--init" else ""
+        alternatives = ", nor chexpert, imagenet, scratch or hf:NAME" if flag == "--init" else ""
         raise InputError(f"{flag} {source}: no such run directory or file{alternatives}")
     for file in (path, path / "model.pt", path / "best/model.pt"):
         if file.is_file():

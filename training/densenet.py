@@ -7,8 +7,12 @@ from torch import Tensor, nn
 from torch.nn.utils import fuse_conv_bn_eval
 
 
+def is_foldable(encoder: Any) -> bool:
+    return encoder.device.type == "cpu" and encoder.arch_name.startswith("densenet")
+
+
 def fold_batchnorm(features: Any) -> nn.Sequential:
-    """The stages of a DenseNet's `features` in evaluation mode, at the same indices. Fold again after training."""
+    """Return the stages of `features` in evaluation mode, at the same indices. Fold again after training."""
     stem = [fuse_conv_bn_eval(features.conv0, features.norm0), nn.Identity(), features.pool0, features.relu0]
     stages: list[nn.Module] = []
     for stage in features[len(stem) : -1]:
@@ -20,7 +24,7 @@ def fold_batchnorm(features: Any) -> nn.Sequential:
 
 
 class Affine(nn.Module):
-    """A BatchNorm with fixed statistics, which reads a slice of channels without copying it."""
+    """This is a BatchNorm with fixed statistics, which reads a slice of channels without copying it."""
 
     def __init__(self, norm: Any) -> None:
         super().__init__()

@@ -1,6 +1,5 @@
 """Other projects' checkpoints: read one without running its code, and find its encoder and input scaling."""
 
-import hashlib
 import re
 import warnings
 import zipfile
@@ -12,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from models import Encoder, SkipRandomWeights
+from models import Encoder, check_archive
 from utils.cli import InputError, import_optional
 
 EXPORT_HINT = (
@@ -39,7 +38,7 @@ MOMENTUM_ENCODER_PATTERN = re.compile(r"encoder_k|key_enc|momentum|(?<![a-z])ema
 
 
 class _PickleStub:
-    """Replaces any class or function that a pickle names."""
+    """This class replaces any class or function that a pickle names."""
 
     def __init__(self, *_: object) -> None:
         pass
@@ -48,22 +47,8 @@ class _PickleStub:
         pass
 
 
-def download_checkpoint(url: str) -> Path:
-    suffix = ".safetensors" if url.endswith(".safetensors") else ".pt"
-    file = Path(torch.hub.get_dir(), "checkpoints", hashlib.sha256(url.encode()).hexdigest()[:16] + suffix)
-    if not file.exists():
-        file.parent.mkdir(parents=True, exist_ok=True)
-        try:
-            torch.hub.download_url_to_file(url, str(file))
-            read_checkpoint(file)
-        except (OSError, InputError) as error:
-            file.unlink(missing_ok=True)  # such as a proxy's error page
-            raise InputError(f"--init {url}: the download failed ({error})") from None
-    return file
-
-
-def read_checkpoint(file: Path) -> dict[str, Any]:
-    """The file's tensors and plain values."""
+def read_weights(file: Path) -> dict[str, Any]:
+    """Return the file's tensors and plain values."""
     is_safetensors = file.suffix == ".safetensors"
     load = import_optional("safetensors.torch", "imagenet").load_file if is_safetensors else _unpickle_weights
     try:
@@ -78,9 +63,7 @@ def read_checkpoint(file: Path) -> dict[str, Any]:
 def _unpickle_weights(file: Path) -> Any:
     names = IGNORED_PICKLE_GLOBALS
     if zipfile.is_zipfile(file):
-        with zipfile.ZipFile(file) as archive:
-            if archive.testzip():
-                raise ValueError("CRC-32 mismatch")
+        check_archive(file)
         names = torch.serialization.get_unsafe_globals_in_checkpoint(file)
     stubs: list[Any] = [(OrderedDict if name.endswith("Dict") else _PickleStub, name) for name in names]
     with torch.serialization.safe_globals(stubs), warnings.catch_warnings(action="ignore"):
@@ -88,7 +71,7 @@ def _unpickle_weights(file: Path) -> Any:
 
 
 def _iterate_tensors(saved: Mapping[Any, Any], prefix: str = "") -> Iterator[tuple[str, Tensor]]:
-    """Every tensor at any depth, under a dotted name."""
+    """Yield every tensor at any depth, under a dotted name."""
     for key, value in saved.items():
         if isinstance(value, Mapping):
             yield from _iterate_tensors(value, f"{prefix}{key}.")
@@ -99,13 +82,9 @@ def _iterate_tensors(saved: Mapping[Any, Any], prefix: str = "") -> Iterator[tup
             yield name, value
 
 
-def extract_encoder(saved: dict[str, Any], arch: str, source: str, is_legacy: bool) -> tuple[Encoder, str | None]:
-    """The encoder, under whatever prefix the file has, and its --scaling if the file determines that.
-
-    `is_legacy` gives the scaling that was assumed up to format version 2, for the runs that began with it.
-    """
-    with SkipRandomWeights():
-        encoder = Encoder(arch=arch)
+def extract_encoder(saved: dict[str, Any], arch: str, source: str) -> tuple[Encoder, list[str] | None]:
+    """Return the encoder, under whatever prefix the file has, and its --scaling if the file determines that."""
+    encoder = Encoder(arch=arch)
     stored = dict(_iterate_tensors(saved))
     location = _locate_body(encoder, stored)
     if location is None:
@@ -129,11 +108,12 @@ def extract_encoder(saved: dict[str, Any], arch: str, source: str, is_legacy: bo
         if value is None or value.shape != target.shape:
             raise InputError(f"--init {source} is not a {arch}: {name} is missing or has another shape")
         target.copy_(value)
-    return encoder, _get_legacy_scaling(stored, prefix, is_grey) if is_legacy else _identify_scaling(saved, is_grey)
+    scaling = _identify_scaling(saved, is_grey)
+    return encoder, [scaling] if scaling else None
 
 
 def _locate_body(encoder: Encoder, stored: dict[str, Tensor]) -> tuple[str, nn.Module] | None:
-    """The prefix of the body's keys, and the body with its stages as the file has them: named, or numbered."""
+    """Return the prefix of the body's keys, and the body with its stages named or numbered as in the file."""
     for body in (encoder.features, nn.Sequential(*encoder.features)):
         anchor_key = [name for name, value in body.named_parameters() if value.ndim == 4][1]  # the stem's is too common
         if prefixes := [name.removesuffix(anchor_key) for name in stored if f".{name}".endswith(f".{anchor_key}")]:
@@ -142,7 +122,7 @@ def _locate_body(encoder: Encoder, stored: dict[str, Tensor]) -> tuple[str, nn.M
 
 
 def _identify_scaling(saved: dict[str, Any], is_grey: bool) -> str | None:
-    """Only for the exact layouts of known sources. Any other project may have scaled its input in any way."""
+    """Recognise only the exact layouts of known sources. Any other project may have scaled its input in any way."""
     weights = saved["state_dict"] if isinstance(saved.get("state_dict"), Mapping) else saved
     if any(name.endswith("op_threshs") for name, _ in _iterate_tensors(saved)):
         return "torchxrayvision"
@@ -155,13 +135,3 @@ def _identify_scaling(saved: dict[str, Any], is_grey: bool) -> str | None:
         if IMAGENET_CLASSIFIER_PATTERN.fullmatch(str(name)) and value.shape[:1] == (1000,):
             return "imagenet"
     return None
-
-
-def _get_legacy_scaling(stored: dict[str, Tensor], prefix: str, is_grey: bool) -> str:
-    if prefix.endswith("model.encoder_q.features."):
-        return "authors"
-    if prefix.endswith("module.encoder_q.features."):
-        return "moco-cxr"
-    if any(name.endswith("op_threshs") for name in stored):
-        return "torchxrayvision"
-    return "unit" if is_grey else "imagenet"

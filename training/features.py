@@ -12,6 +12,7 @@ import augment
 import data
 from models import Encoder
 from training import checkpoint, densenet, runtime
+from training.image_cache import CachedImages
 from utils.array_cache import get_or_compute_rows
 
 FLIPS = ((), (2,), (3,), (2, 3))  # the axes that each flip reverses
@@ -25,7 +26,7 @@ def encode_images(
     precision: torch.dtype = torch.float32,
     flip: tuple[int, ...] = (),
 ) -> list[np.ndarray]:
-    """For each encoder, in evaluation mode, the features [image_count, width] of the images."""
+    """Return the features [image_count, width] of the images from each encoder, in evaluation mode."""
     device = encoders[0].device
     batch_size_at_224 = 4 if device.type == "cpu" else 128
     batch_size = max(1, min(256, batch_size_at_224 * 224**2 // size**2))
@@ -42,7 +43,7 @@ def encode_images(
     results = [np.empty((image_count, encoder.width), np.float32) for encoder in encoders]
     max_threads = image_count // batch_size if device.type == "cpu" else 0
     with runtime.split_cpu_threads(max_threads) as thread_count:
-        for i, batch_features in enumerate(data.prefetch(encode_batch, batches, thread_count)):
+        for i, batch_features in enumerate(runtime.prefetch(encode_batch, batches, thread_count)):
             for result, h in zip(results, batch_features, strict=True):
                 result[i * batch_size : i * batch_size + len(h)] = h
     return results
@@ -54,8 +55,7 @@ def _build_forward(encoder: Encoder, size: int, precision: torch.dtype, for_trai
 
     That is DenseNet-121 after its first transition, on an image with enough pixels to average the rounding out.
     """
-    is_foldable = encoder.device.type == "cpu" and encoder.arch_name.startswith("densenet")
-    fp32_layers = densenet.fold_batchnorm(encoder.features) if is_foldable else encoder.features
+    fp32_layers = densenet.fold_batchnorm(encoder.features) if densenet.is_foldable(encoder) else encoder.features
 
     def run_in_fp32(x: Tensor) -> Tensor:
         return encoder.pool(fp32_layers(encoder.scale_input(x)))
@@ -79,7 +79,7 @@ def _build_forward(encoder: Encoder, size: int, precision: torch.dtype, for_trai
 
 def encode_cached_images(
     encoder: Encoder,
-    images: data.CachedImages,
+    images: CachedImages,
     rows: np.ndarray,
     precision: torch.dtype = torch.float32,
     flip: tuple[int, ...] = (),
@@ -89,12 +89,12 @@ def encode_cached_images(
 
 
 class FrozenFeatureCache:
-    """CL (4.3): a frozen encoder's input is an image or one of its three flips, so each is encoded once.
+    """In CL (4.3), a frozen encoder's input is an image or one of its three flips, so each is encoded once.
 
     Features are stored in the image cache by content hash. Unflipped images are the ones scored, so they use fp32.
     """
 
-    def __init__(self, encoder: Encoder, encoder_digest: str, images: data.CachedImages) -> None:
+    def __init__(self, encoder: Encoder, encoder_digest: str, images: CachedImages) -> None:
         self.encoder, self.images = encoder, images
         self.identity = (encoder_digest, encoder.arch, encoder.equalised, encoder.input_size)
         self.is_loaded = np.zeros(len(images), bool)
@@ -114,7 +114,7 @@ class FrozenFeatureCache:
             self.is_loaded[missing] = True
 
     def get_features(self, rows: np.ndarray) -> np.ndarray:
-        """[rows, width], of the unflipped images."""
+        """Return the features [rows, width] of the unflipped images."""
         self._load_missing(rows)
         return self.values[0, rows]
 
@@ -127,12 +127,12 @@ class FrozenFeatureCache:
         runtime.wait_for_ranks()
 
     def get_views(self, rows: np.ndarray) -> np.ndarray:
-        """[1 or 4, rows, width], for training."""
+        """Return the features [1 or 4, rows, width] of each view, for training."""
         self._load_missing(rows)
         return self.values[: self.view_count, rows]
 
 
 def sample_view(views: Tensor) -> Tensor:
-    """[views, N, width] to [N, width]. With all flips, that is what the encoder gives for `augment.finetune_view`."""
+    """Draw [N, width] from [views, N, width]. With all flips, that equals encoding `augment.finetune_view`."""
     image_count, device = views.shape[1], views.device
     return views[torch.randint(len(views), (image_count,), device=device), torch.arange(image_count, device=device)]

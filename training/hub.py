@@ -47,7 +47,7 @@ def _download_file(repository: str, file: str, revision: str | None = None) -> P
 
 
 def load_hub_encoder(source: str) -> tuple[Encoder, bool]:
-    """The model of NAME[@REVISION] or DIRECTORY, and whether it states its input scaling. No remote code is run."""
+    """Return the model of NAME[@REVISION] or DIRECTORY, and whether it states its scaling. No remote code is run."""
     transformers = import_optional("transformers", "hub")
     transformers.logging.set_verbosity_error()  # it would list every weight of a classifier or a text tower
     name, revision = _resolve_source(source)
@@ -65,16 +65,20 @@ def load_hub_encoder(source: str) -> tuple[Encoder, bool]:
         raise
     except Exception as error:  # transformers and its file readers raise many exception types
         raise InputError(f"--init hf:{source} cannot be loaded: {error}") from None
-    if missing_names and all(name.startswith("pooler.") for name in missing_names):  # it would be random
+
+    # ViT's dense pooler is random unless a classifier used it, which the files cannot tell. A LayerNorm needs no weights.
+    missing_names = [name for name in missing_names if not name.startswith("pooler.layernorm.")]
+    has_dense_pooler = hasattr(getattr(network, "pooler", None), "dense")
+    if unusable_names := [name for name in missing_names if not name.startswith("pooler.")]:
+        raise InputError(f"--init hf:{source} lacks the weight {unusable_names[0]}")
+    if missing_names or has_dense_pooler:
         network.pooler, arch["network_options"] = None, {"add_pooling_layer": False}
-    elif missing_names:
-        raise InputError(f"--init hf:{source} lacks the weight {missing_names[0]}")
     encoder.features.network = network
     return encoder, scaling is not None
 
 
 def _resolve_source(source: str) -> tuple[str, str | None]:
-    """A directory and None, or a repository and the commit that its revision names now."""
+    """Return a directory and None, or a repository and the commit that its revision names now."""
     if Path(source).is_dir():
         return source, None
     name, _, revision = source.partition("@")
@@ -84,7 +88,7 @@ def _resolve_source(source: str) -> tuple[str, str | None]:
 
 
 def _read_json(name: str, file: str, revision: str | None) -> dict[str, Any]:
-    """Empty if the model has no such file."""
+    """Return the contents of the model's `file`, which are empty if it has no such file."""
     cached_file = import_optional("transformers.utils", "hub").cached_file
     try:
         path = Path(cached_file(name, file, revision=revision))
@@ -97,7 +101,7 @@ def _read_json(name: str, file: str, revision: str | None) -> dict[str, Any]:
 
 
 def _select_vision_config(config: dict[str, Any], source: str) -> dict[str, Any]:
-    """The configuration of the model or, for one like CLIP, of its vision tower."""
+    """Return the configuration of the model or, for one like CLIP, of its vision tower."""
     transformers = import_optional("transformers", "hub")
     model_type = config.get("model_type")
     if model_type not in transformers.CONFIG_MAPPING:
@@ -121,7 +125,7 @@ def _get_input_size(processor: dict[str, Any], config: dict[str, Any]) -> int:
 
 
 def _get_scaling(processor: dict[str, Any]) -> tuple[list[float], list[float]] | None:
-    """The mean and standard deviation on 0..255. None unless the preprocessor states them, and applies nothing else."""
+    """Return the mean and standard deviation on 0..255, if the preprocessor states them and applies nothing else."""
     unit = 1 / processor.get("rescale_factor", 1 / 255) if processor.get("do_rescale", True) else 1
     is_normalized = processor.get("do_normalize", True)
     mean, std = (processor.get("image_mean"), processor.get("image_std")) if is_normalized else (0, 1)
@@ -145,18 +149,7 @@ def probe_network(encoder: Encoder) -> None:
         raise InputError(f"--init: {message}; pass the --image-size that it was trained at") from None
     assert isinstance(encoder.arch, dict)
     encoder.width = encoder.arch["feature_width"] = features.shape[1]
-    used_parameters = _find_graph_leaves(features)
+    features.sum().backward()
     for parameter in encoder.train().parameters():
-        parameter.requires_grad_(parameter in used_parameters)
-
-
-def _find_graph_leaves(output: Tensor) -> set[Tensor]:
-    """The parameters that `output` depends on, without the cost of a backward pass."""
-    visited: set[Any] = set()
-    pending: list[Any] = [output.grad_fn]
-    while pending:
-        node = pending.pop()
-        if node is not None and node not in visited:
-            visited.add(node)
-            pending += [parent for parent, _ in node.next_functions]
-    return {node.variable for node in visited if hasattr(node, "variable")}
+        parameter.requires_grad_(parameter.grad is not None)
+    encoder.zero_grad()

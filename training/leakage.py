@@ -1,97 +1,93 @@
-"""Detect evaluation images that were used in training, whatever their file, format or size.
+"""Record the images and patients behind a run's weights, and check other scans against that record."""
 
-An image's fingerprint is invariant to resizing, a change of aspect ratio or contrast, a central crop and recompression.
-All chests look alike in outline, so only fine texture is kept. It is sampled on a log-polar grid, and the bits are the
-signs of that map's Fourier terms (a Fourier-Mellin transform). A central crop only shifts the rings of the grid, which
-rotates each term's phase by a known angle. A flip or a quarter turn permutes the bits, and a negative inverts them.
-A crop of one side moves the centre, so a query also has views on grids that undo such crops. Those are never stored.
-"""
-
-import itertools
-import math
 import zlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import numpy as np
-import scipy  # its submodules load on first use
-import torch
-import torch.nn.functional as F
-from PIL import Image
 
-import data
-from training import runtime
-from utils.array_cache import get_or_compute_rows
+from cohort import held_out
+from training.fingerprints import BYTE_COUNT, match_fingerprints, sort_unique
+from training.image_cache import KEY_DTYPE, compute_file_key
 from utils.cli import InputError
 from utils.files import open_atomic
+from utils.tables import read_table, write_table
 
-INDEX_FILE = "trained_on.npy"
-SMALL_COHORT_SIZE = 10_000  # cross-validation makes each image a query, so all of its views are computed at once
-
-# Fingerprints are stored in INDEX_FILE, so changing any of these constants changes its format.
-SIDE = 80  # pixels; every cache holds at least this many
-INNER_RADIUS = 0.3  # of the first ring, where the image's edge is at 1
-POINTS = np.outer(np.geomspace(INNER_RADIUS, 1, 48, endpoint=False), np.exp(2j * np.pi * np.arange(192) / 192))
-POLAR_GRID = torch.view_as_real(torch.from_numpy(POINTS)).float()  # x and y of 192 points on each of 48 rings
-RADIAL_TERMS = np.r_[0:8, -8:0]  # the 16 frequencies kept across the rings, in cycles
-ANGULAR_TERMS = slice(12, 60)  # the 48 kept around them, at 2 bits each
-VIEW_SHAPE = (16, 12)  # bytes
-IMAGINARY_BITS = 0b01010101  # of a byte, which holds the real and imaginary signs of four terms
-BYTE_COUNT = 384  # of the two stored views: the whole image resized to a square, and its central square
-
-# The sides of a query's extra grids, for 2.5% or 5% cut off the reference or off the query. Each tolerates 1.5% more.
-CROP_SCALES = (0.95, 0.975, 1 / 0.975, 1 / 0.95)
-CROP_GRIDS = [
-    POLAR_GRID + (scale - 1) * axis * (POLAR_GRID - fixed_edge)
-    for scale, axis, fixed_edge in itertools.product(CROP_SCALES, torch.eye(2), (-1, 1))
-]
-
-ZOOMS = np.geomspace(0.7, 1 / 0.7, 49)
-ZOOM_PHASES = np.exp(2j * np.pi * np.outer(RADIAL_TERMS, np.log(ZOOMS) / np.log(INNER_RADIUS)))
-ZOOM_WEIGHTS = np.concatenate([ZOOM_PHASES.real, -ZOOM_PHASES.imag], dtype=np.float32)  # give a product's real part
-MIN_CORRELATION = 0.36  # of a copy with its original
+INDEX_FILE = "trained_on.npy"  # it has no ids, so that it can be shared with the model
+PATIENTS_FILE = "training_patients.csv"
+TRAINED = "trained"  # a status in PATIENTS_FILE; the other is held_out.DECLARED
 
 
 @dataclass(frozen=True, eq=False)
-class TrainingImageIndex:
-    """The fingerprints of the images behind a run's weights. It holds no pixels or ids, and is not part of model.pt."""
+class TrainingRecord:
+    """The record holds the fingerprints of the training images and the ids of the supervised training patients."""
 
     labelled: np.ndarray = field(default_factory=lambda: np.empty((0, BYTE_COUNT), np.uint8))
     unlabelled: np.ndarray = field(default_factory=lambda: np.empty((0, BYTE_COUNT), np.uint8))
-    file_keys: np.ndarray = field(default_factory=lambda: np.empty(0, data.KEY_DTYPE))  # from format version 1
+    file_keys: np.ndarray = field(default_factory=lambda: np.empty(0, KEY_DTYPE))  # from format version 1
+    is_incomplete: bool = False  # an earlier supervised model had no record, so only a declaration can clear a scan
+    patients: dict[str, str] = field(default_factory=dict)  # the status of each patient_id
 
-    @property
-    def has_labelled(self) -> bool:
-        return len(self.labelled) + len(self.file_keys) > 0
-
-    def get_stored_fields(self) -> dict[str, np.ndarray]:
-        """The fields of INDEX_FILE. Their names and order are part of its format."""
+    def get_index_fields(self) -> dict[str, np.ndarray]:
+        """Return the fields of INDEX_FILE. Their names and order are part of its format."""
         fields = {"labelled": self.labelled, "unlabelled": self.unlabelled, "file_keys": self.file_keys}
+        if self.is_incomplete:
+            fields["needs_disjoint_patients"] = np.array(True)
         checksum = zlib.crc32(b"".join(array.tobytes() for array in fields.values()))
         return fields | {"checksum": np.array(checksum, np.uint32)}
 
-    def add_fingerprints(self, fingerprints: np.ndarray, labelled: bool) -> "TrainingImageIndex":
+    def add_fingerprints(self, fingerprints: np.ndarray, labelled: bool) -> "TrainingRecord":
         fingerprints = fingerprints[:, :BYTE_COUNT]
         if labelled:
-            return replace(self, labelled=_sort_unique(np.concatenate([self.labelled, fingerprints])))
-        return replace(self, unlabelled=_sort_unique(np.concatenate([self.unlabelled, fingerprints])))
+            return replace(self, labelled=sort_unique(np.concatenate([self.labelled, fingerprints])))
+        return replace(self, unlabelled=sort_unique(np.concatenate([self.unlabelled, fingerprints])))
+
+    def add_patients(self, patient_ids: np.ndarray, status: str) -> "TrainingRecord":
+        return replace(self, patients=self.patients | dict.fromkeys(patient_ids.tolist(), status))
+
+    def classify_scans(
+        self,
+        patient_ids: Sequence[str],
+        paths: Sequence[str],
+        fingerprint_rows: np.ndarray,
+        fingerprints: np.ndarray,
+        is_declared: bool,
+    ) -> np.ndarray:
+        """Return the leakage status of each scan of a table, given the `fingerprints` of the relevant rows."""
+        is_image_match, is_unchecked = np.zeros(len(patient_ids), bool), self.is_incomplete
+        is_image_match[fingerprint_rows] = match_fingerprints(fingerprints, self.labelled)
+        if len(self.file_keys):  # such a key is void once its file has moved
+            file_keys = np.array([compute_file_key(path) for path in paths], KEY_DTYPE)
+            is_image_match |= np.isin(file_keys, self.file_keys)
+            is_unchecked |= not np.isin(self.file_keys, file_keys).all()
+        status = np.array([self.patients.get(patient, "") for patient in patient_ids], object)
+        has_declaration = (status == held_out.DECLARED) | is_declared
+        return held_out.classify_leakage(patient_ids, is_image_match, status != "", is_unchecked, has_declaration)
 
 
-def read_index(source: str | Path) -> TrainingImageIndex | None:
-    """The index of a run directory, or of its model.pt or checkpoint.pt. None if there is none."""
-    path = Path(source)
-    file = (path.parent if path.name in ("model.pt", "checkpoint.pt") else path) / INDEX_FILE
-    if not file.exists():
-        return None
+def read_record(weights_file: Path, is_supervised: bool) -> TrainingRecord:
+    """Return the record beside a model.pt or checkpoint.pt. Supervised weights without one get an incomplete record."""
+    index_file, patients_file = weights_file.with_name(INDEX_FILE), weights_file.with_name(PATIENTS_FILE)
+    if weights_file.name not in ("model.pt", "checkpoint.pt") or not index_file.exists():
+        return TrainingRecord(is_incomplete=is_supervised)
+    record = _read_index(index_file)
+    if not patients_file.exists():
+        return record
+    table = read_table(patients_file, ["patient_id", "status"])
+    return replace(record, patients=dict(zip(table["patient_id"], table["status"], strict=True)))
+
+
+def _read_index(file: Path) -> TrainingRecord:
     with open(file, "rb") as stream:
         try:
             stored = np.load(stream)
-            if stored.dtype == data.KEY_DTYPE and 0 not in stored.tobytes():  # format version 1
-                return TrainingImageIndex(file_keys=stored)
-            index = TrainingImageIndex(stored["labelled"], stored["unlabelled"], stored["file_keys"])
-            if index.get_stored_fields()["checksum"] == stored["checksum"]:
-                return index
+            if stored.dtype == KEY_DTYPE and 0 not in stored.tobytes():  # format version 1
+                return TrainingRecord(file_keys=stored)
+            is_incomplete = "needs_disjoint_patients" in stored.dtype.names
+            record = TrainingRecord(stored["labelled"], stored["unlabelled"], stored["file_keys"], is_incomplete)
+            if record.get_index_fields()["checksum"] == stored["checksum"]:
+                return record
         except Exception:  # a corrupt header raises many exception types
             pass
     raise InputError(
@@ -100,151 +96,10 @@ def read_index(source: str | Path) -> TrainingImageIndex | None:
     )
 
 
-def write_index(index: TrainingImageIndex, run_directory: Path) -> None:
-    fields = index.get_stored_fields()
+def write_record(record: TrainingRecord, run_directory: Path) -> None:
+    fields = record.get_index_fields()
     dtype = [(name, array.dtype, array.shape) for name, array in fields.items()]
     with open_atomic(run_directory / INDEX_FILE, "wb") as file:
         np.save(file, np.array(tuple(fields.values()), dtype))
-
-
-def find_leaked_patients(
-    index: TrainingImageIndex, patients: Sequence[str], fingerprints: np.ndarray, paths: Sequence[str]
-) -> set[str]:
-    """The patients with any image, or a copy of one, that was used in supervised training. One row for each image."""
-    is_leaked = match_fingerprints(fingerprints, index.labelled)
-    if len(index.file_keys):
-        file_keys = np.array([data.compute_file_key(path) for path in paths], data.KEY_DTYPE)
-        is_leaked |= np.isin(file_keys, index.file_keys)
-    return set(itertools.compress(patients, is_leaked))
-
-
-# Fingerprints
-
-
-def compute_fingerprints(images: Sequence[data.DecodedImage], for_queries: bool = True) -> np.ndarray:
-    """uint8 [images, bytes]. The first BYTE_COUNT are the stored views; `for_queries` appends those of CROP_GRIDS."""
-    crop_grids = CROP_GRIDS if for_queries else []
-    fingerprints = np.empty((len(images), BYTE_COUNT + len(crop_grids) * math.prod(VIEW_SHAPE)), np.uint8)
-    for i, (pixels, aspect) in enumerate(images):
-        central_square = torch.tensor([min(1, 1 / aspect), min(1, aspect)])
-        grids = torch.stack([POLAR_GRID, POLAR_GRID * central_square, *crop_grids])
-        texture = torch.from_numpy(_extract_texture(pixels)).expand(len(grids), 1, SIDE, SIDE)
-        maps = F.grid_sample(texture, grids, padding_mode="border", align_corners=False)[:, 0].numpy()
-        terms = scipy.fft.fft(scipy.fft.rfft(maps)[..., ANGULAR_TERMS], axis=1)[:, RADIAL_TERMS]
-        fingerprints[i] = np.packbits(np.stack([terms.real, terms.imag], -1) > 0)
-    return fingerprints
-
-
-def _extract_texture(pixels: np.ndarray) -> np.ndarray:
-    """The image's high frequencies, without the edges and patterns that different images may have in common."""
-    small = np.array(Image.fromarray(pixels).resize((SIDE, SIDE), Image.Resampling.BILINEAR), np.float32)
-    # In flat and symmetric images many terms are zero. Faint noise, seeded by the content, gives them distinct signs.
-    small += 0.02 * np.random.default_rng(zlib.crc32(small.data)).standard_normal(small.shape, np.float32)
-    detail = small - scipy.ndimage.gaussian_filter(small, 1)
-    energy = scipy.ndimage.gaussian_filter(detail**2, 1.5)
-    detail /= energy + np.median(energy) + 0.25  # suppresses sharp edges, as of a marker or a border
-    spectrum = scipy.fft.dctn(detail)
-    limit = np.percentile(np.abs(spectrum), 97)  # a regular pattern, such as stripes, is a few very large terms
-    return scipy.fft.idctn(spectrum.clip(-limit, limit)).astype(np.float32)
-
-
-def get_cached_fingerprints(images: data.CachedImages, query_rows: np.ndarray | None = None) -> np.ndarray:
-    """The stored views of every cached image, or all views of the images in `query_rows`. Each is computed once."""
-    if query_rows is None and len(images) <= SMALL_COHORT_SIZE:
-        return get_cached_fingerprints(images, np.arange(len(images)))[:, :BYTE_COUNT].copy()
-    for_queries = query_rows is not None
-    rows = np.arange(len(images)) if query_rows is None else query_rows
-
-    def compute_row(row: int) -> np.ndarray:
-        return compute_fingerprints([images.read_entry(row)], for_queries)
-
-    def compute_rows(positions: np.ndarray) -> np.ndarray:
-        with runtime.split_cpu_threads(len(positions)) as thread_count:
-            return np.concatenate(list(data.prefetch(compute_row, rows[positions].tolist(), thread_count)))
-
-    if not len(rows):
-        return compute_fingerprints([], for_queries)
-    directory = images.directory / ("fingerprints/queries" if for_queries else "fingerprints")
-    return get_or_compute_rows(directory, images.content_hashes[rows], compute_rows)
-
-
-def _sort_unique(fingerprints: np.ndarray) -> np.ndarray:
-    """Each fingerprint once, sorted, so that the order reveals nothing about the images."""
-    row_shape = fingerprints.shape[1:]
-    rows = np.frombuffer(fingerprints.tobytes(), f"V{math.prod(row_shape)}")
-    return np.unique(rows).view(np.uint8).reshape(-1, *row_shape)
-
-
-def match_fingerprints(queries: np.ndarray, references: np.ndarray) -> np.ndarray:
-    """For each query, whether `references` holds that image or a copy of it."""
-    if not len(queries) or not len(references):
-        return np.zeros(len(queries), bool)
-    query_views = queries.reshape(len(queries), -1, *VIEW_SHAPE)
-    reference_views = references.reshape(len(references), -1, *VIEW_SHAPE)
-    whole_views = np.concatenate([_expand_orientations(query_views[:, 0]), query_views[:, 2:]], 1)
-    is_match = _match_views(whole_views, reference_views[:, 0])
-    if not all(np.array_equal(views[:, 0], views[:, 1]) for views in (query_views, reference_views)):  # not all square
-        rows = np.flatnonzero(~is_match)
-        is_match[rows] = _match_views(_expand_orientations(query_views[rows, 1]), reference_views[:, 1])
-    return is_match
-
-
-def _match_views(queries: np.ndarray, references: np.ndarray) -> np.ndarray:
-    """For `queries` [N, variants, 16, 12], whether any variant matches one of `references` [M, 16, 12]."""
-    is_match, variant_count = np.zeros(len(queries), bool), queries.shape[1]
-    views = queries.reshape(-1, *VIEW_SHAPE)
-    threshold = _estimate_match_threshold(references)
-    min_agreement = math.ceil(np.interp(np.log10(len(references)), [2, 4.5], [24, 42]))  # bounds the candidate count
-    for start in range(0, len(references), 4096):
-        block = _sort_unique(references[start : start + 4096])
-        for i, j in _find_candidate_pairs(views, np.flatnonzero(~is_match.repeat(variant_count)), block, min_agreement):
-            is_match[i[_compute_correlations(views[i], block[j]) >= threshold] // variant_count] = True
-    return is_match
-
-
-def _expand_orientations(views: np.ndarray) -> np.ndarray:
-    """[N, 16, 12] to [N, 8, 16, 12]: after zero to three quarter turns, and then all of those flipped vertically."""
-    terms = (np.unpackbits(np.arange(256, dtype=np.uint8)[:, None], axis=1) - 0.5).view(complex)
-    lookup_tables = [np.packbits((terms * 1j ** (turns * np.arange(4))).view(float) > 0) for turns in range(4)]
-    rotated = np.stack([table[views] for table in lookup_tables], 1)
-    return np.concatenate([rotated, rotated[:, :, -np.arange(len(RADIAL_TERMS))] ^ IMAGINARY_BITS], 1)
-
-
-def _estimate_match_threshold(views: np.ndarray) -> float:
-    """The least correlation of a match. It exceeds MIN_CORRELATION only where different images are much alike."""
-    i, j = np.random.default_rng(0).integers(len(views), size=(2, 1000))
-    correlations = _compute_correlations(views[i], views[j])
-    non_match_correlations = correlations[correlations < MIN_CORRELATION]
-    background = np.percentile(non_match_correlations, 90) if len(non_match_correlations) else 0
-    return float(np.clip(2.75 * background, MIN_CORRELATION, 0.7))
-
-
-def _find_candidate_pairs(
-    queries: np.ndarray, query_rows: np.ndarray, references: np.ndarray, min_agreement: int
-) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-    """Indices of the pairs to compare in full, by the Hamming distance of the 96 bits that a crop leaves unchanged."""
-    a, b = (np.pad(views[:, 0], [(0, 0), (0, 4)]).view(np.uint64).T.copy() for views in (queries, references))
-    for rows in np.array_split(query_rows, 1 + len(query_rows) * len(references) // 2**17):  # fits the CPU's cache
-        distance = np.bitwise_count(a[0, rows, None] ^ b[0]) + np.bitwise_count(a[1, rows, None] ^ b[1])
-        agreement = 2 * np.abs(48 - distance.view(np.int8))  # equal bits minus unequal bits, or the reverse
-        near_best = np.maximum(min_agreement, agreement.max(1, keepdims=True) - 12)
-        pairs = np.flatnonzero(agreement >= near_best)
-        for start in range(0, len(pairs), 1024):
-            i, j = np.unravel_index(pairs[start : start + 1024], agreement.shape)
-            yield rows[i], j
-
-
-def _compute_correlations(queries: np.ndarray, references: np.ndarray) -> np.ndarray:
-    """For pairs of views, each [pairs, 16, 12], the highest correlation over all zooms. Equal images give 1."""
-    a, b = queries.view(np.uint32), references.view(np.uint32)
-    imaginary_bits = np.uint32(0x01010101 * IMAGINARY_BITS)
-    b_times_i = (~b & imaginary_bits) << 1 | b >> 1 & imaginary_bits
-    by_radial_term = np.concatenate([_sum_sign_products(a, b), _sum_sign_products(a, b_times_i)], 1)  # of a conj(b)
-    by_zoom = np.einsum("pk,kz->pz", by_radial_term, ZOOM_WEIGHTS)  # too small a product for BLAS threads to pay
-    return np.abs(by_zoom).max(1) / (8 * math.prod(VIEW_SHAPE))
-
-
-def _sum_sign_products(a: np.ndarray, b: np.ndarray) -> np.ndarray:
-    """[pairs, 16]: equal bits minus unequal bits, for uint32 [pairs, 16, 3]."""
-    counts = np.bitwise_count(a ^ b)
-    return 96 - 2 * (counts[..., 0] + counts[..., 1] + counts[..., 2]).astype(np.float32)
+    if record.patients:
+        write_table(run_directory / PATIENTS_FILE, {"patient_id": record.patients, "status": record.patients.values()})

@@ -19,14 +19,14 @@ def build_optimizer(model: nn.Module, name: str, lr: float, weight_decay: float)
 
 
 def set_lr(optimizer: torch.optim.Optimizer, lr: float, epoch: float, epochs: int, schedule: str = "cosine") -> None:
-    """Cosine decay to zero, or 4.1's tenfold drop each epoch. `epoch` is fractional."""
+    """Apply cosine decay to zero, or 4.1's tenfold drop each epoch. `epoch` is fractional."""
     factor = (1 + math.cos(math.pi * epoch / epochs)) / 2 if schedule == "cosine" else 0.1 ** int(epoch)
     for group in optimizer.param_groups:
         group["lr"] = lr * factor
 
 
 class EarlyStopping:
-    """Tracks the weights that become model.pt. `keep_epoch` is best, last or a number.
+    """This tracks the weights that become model.pt. `keep_epoch` is best, last or a number.
 
     Without a validation loss, best is last.
     """
@@ -39,8 +39,8 @@ class EarlyStopping:
         self.best_loss, self.best_epoch = math.inf, 0  # the same, with `min_gain`
         self.best_weights: dict[str, Tensor] = {}  # empty while the latest epoch is the one to keep
 
-    def guard_epoch_zero(self, val_patient_count: int) -> None:
-        """For a residual on a solved classifier. It overfits within a few epochs, and can lower the loss by chance."""
+    def set_min_improvement(self, val_patient_count: int) -> None:
+        """A residual on a solved classifier overfits within a few epochs, and can lower the loss by chance."""
         self.max_epochs_without_improvement = 2
         self.min_gain = 0.3 / math.sqrt(max(1, val_patient_count))
 

@@ -1,34 +1,34 @@
-"""Build the encoder that --init names, with the input scaling that its weights expect. No file's code is run."""
+"""Load the weights that --init names, with the input scaling that they expect. No file's code is run."""
 
 import argparse
-import functools
 import re
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torchvision
-from torch import Tensor
 
-import data
 import models
-from models import Encoder
-from training import checkpoint, external, hub, run, runtime
+from baselines.hub import HubNetwork
+from models import Encoder, RiskModel
+from training import checkpoint, downloads, external, hub, leakage, run_config, runtime
+from training.leakage import TrainingRecord
+from training.scaling import SCALING_HINT, apply_scaling, describe_scaling
 from utils.cli import InputError
 
 DEFAULT_ARCH = "densenet121"
-SCALINGS = {  # the mean and standard deviation on 0..255, and whether histograms were equalised
-    "imagenet": ([255 * m for m in (0.485, 0.456, 0.406)], [255 * s for s in (0.229, 0.224, 0.225)], False),
-    "torchxrayvision": ([127.5] * 3, [127.5 / 1024] * 3, False),
-    "unit": ([0.0] * 3, [255.0] * 3, False),
-    "authors": ([0.0] * 3, [1.0] * 3, True),
-    "moco-cxr": ([255 * 0.5020] * 3, [255 * 0.085585] * 3, True),
-}
-SCALING_HINT = (
-    f"one of {', '.join(SCALINGS)}, or a mean and a standard deviation on 0..255; "
-    "add equalised if its histograms were normalised"
-)
+CHEXPERT_SCALING = ["128", "64", "equalised"]
+
+
+class Pretrained(NamedTuple):
+    """This is everything that --init gives to a run."""
+
+    encoder: Encoder
+    source_kind: str  # scratch, imagenet, chexpert, hub, moco, supervised or file
+    model: RiskModel | None = None  # the fine-tuned model that `encoder` is part of
+    record: TrainingRecord = TrainingRecord()
+    digest: str = ""  # of `encoder` before any training
 
 
 def parse_arch(name: str) -> str:
@@ -39,135 +39,88 @@ def parse_arch(name: str) -> str:
     return name
 
 
-def find_local_file(source: str) -> Path | None:
-    """The file that --init names; None for a name or a URL."""
-    is_name = source in ("scratch", "imagenet") or re.match("hf:|https?://", source)
-    return None if is_name else checkpoint.find_model_file(source, "--init")
-
-
-def load_encoder(
+def load_pretrained(
     source: str,
     arch: str | None = None,
     scaling: Sequence[str] | None = None,
-    seed: int = 0,
     image_size: int | None = None,
-    equalised: bool = False,
-) -> Encoder:
-    """Pass `equalised` if training will equalise histograms whatever the source did. This also seeds torch.
-
-    The `scaling` token `legacy` marks a run of format version 1 or 2, which assumed a scaling for every source.
-    For the `arch` gmic, this is the ResNet-18 or GMIC that it starts from.
-    """
-    runtime.seed_generators(seed)
-    tokens = [token for token in scaling or () if token != "legacy"]
+) -> Pretrained:
+    """Load `source`. Only `scratch` draws from torch's generator. The `arch` gmic starts from a ResNet-18 or a GMIC."""
     body_arch = "resnet18" if arch == "gmic" else arch
-    encoder, is_scaling_known = _load_source(source, body_arch or DEFAULT_ARCH, is_legacy="legacy" in (scaling or ()))
+    with torch.random.fork_rng([], enabled=source != "scratch"):
+        pretrained, is_scaling_known = _load_source(source, body_arch or DEFAULT_ARCH)
+    encoder = pretrained.encoder
     if arch and encoder.arch_name not in (arch, body_arch):
         raise InputError(f"--init {source} holds a {encoder.arch_name}, not a {body_arch}; omit --arch")
-    if not is_scaling_known and set(tokens) <= {"equalised"}:
+    if not is_scaling_known and set(scaling or ()) <= {"equalised"}:
         raise InputError(f"--init {source} does not record how its input was scaled, so pass --scaling: {SCALING_HINT}")
-    if tokens:
-        _apply_scaling(encoder, tokens)
-    encoder.equalised |= equalised
-    encoder.input_size = image_size or encoder.input_size
-    if isinstance(encoder.features, models.HubNetwork):
-        hub.probe_network(encoder)
-    description = f"{encoder.arch_name} from {source}. Input scaling: {_describe_scaling(encoder)}"
-    runtime.print_on_rank_zero(f"Encoder: {description} (see --scaling)")
-    return encoder
-
-
-def load_for_mode(
-    mode: str, source: str, arch: str | None, scaling: Sequence[str] | None, seed: int, image_size: int | None
-) -> Encoder:
-    """`load_encoder` for fine-tuning. The `mode` cl leaves the encoder unchanged, so the runs of a sweep share one."""
-    if mode != "cl" or source == "scratch":  # random weights advance the generator, which the other layers then use
-        return load_encoder(source, arch, scaling, seed, image_size)
-    file_key = data.compute_file_key(str(find_local_file(source) or source.removeprefix("hf:")))
-    encoder = _load_shared_encoder(source, arch, tuple(scaling or ()), image_size, file_key)
-    runtime.seed_generators(seed)
-    return encoder
-
-
-@functools.lru_cache(maxsize=1)
-def _load_shared_encoder(
-    source: str, arch: str | None, scaling: tuple, image_size: int | None, _file_key: str
-) -> Encoder:
-    return load_encoder(source, arch, scaling, image_size=image_size)
-
-
-def reject_gmic(arch: str | None, encoder: Encoder) -> None:
-    if "gmic" in (arch, encoder.arch_name):
-        raise InputError("GMIC, from --arch or --init, is a single-image model; train it with finetune_single.py")
-
-
-def _load_source(source: str, arch: str, is_legacy: bool) -> tuple[Encoder, bool]:
-    """The encoder, and whether the source gave its input scaling."""
-    if source == "scratch":
-        return Encoder(arch=arch), True
-    if source.startswith("hf:"):
-        return hub.load_hub_encoder(source.removeprefix("hf:"))
-    if source == "imagenet":
-        encoder, _ = external.extract_encoder(hub.fetch_imagenet_weights(arch), arch, source, is_legacy)
-        _apply_scaling(encoder, ["imagenet"])
-        return encoder, True
-    file = find_local_file(source) or external.download_checkpoint(source)
-    saved = external.read_checkpoint(file)
-    if "format_version" in saved:
-        return _load_native_encoder(saved, file), True
-    encoder, scaling = external.extract_encoder(saved, arch, source, is_legacy)
     if scaling:
-        _apply_scaling(encoder, [scaling])
-    return encoder, scaling is not None
+        apply_scaling(encoder, scaling)
+    encoder.input_size = image_size or encoder.input_size
+    if isinstance(encoder.features, HubNetwork):
+        hub.probe_network(encoder)
+    return pretrained._replace(digest=checkpoint.compute_encoder_digest(encoder))
 
 
-def _describe_scaling(encoder: Encoder) -> str:
-    def format_channels(values: Tensor) -> str:
-        return "/".join(dict.fromkeys(f"{value:.4g}" for value in values.flatten().tolist()))
-
-    histogram = "equalised" if encoder.equalised else "not equalised"
-    return f"0..255, {histogram}, mean {format_channels(encoder.mean)}, std {format_channels(encoder.std)}"
+def print_encoder(source: str, encoder: Encoder) -> None:
+    description = f"{encoder.arch_name} from {source}. Input scaling: {describe_scaling(encoder)}"
+    runtime.print_on_rank_zero(f"Encoder: {description} (see --scaling)")
 
 
-def _apply_scaling(encoder: Encoder, scaling: Sequence[str]) -> None:
-    """`scaling` is the value of --scaling. `equalised` alone leaves the mean and standard deviation unchanged."""
-    tokens = [token for token in scaling if token != "equalised"]
-    encoder.equalised = "equalised" in scaling
-    if not tokens:
-        return
-    if len(tokens) == 1 and tokens[0] in SCALINGS:
-        mean, std, equalised = SCALINGS[tokens[0]]
-        encoder.equalised |= equalised
-    elif len(tokens) == 2 and all(re.fullmatch(r"-?\d*\.?\d+", token) for token in tokens) and float(tokens[1]) > 0:
-        mean, std = [float(tokens[0])] * 3, [float(tokens[1])] * 3
+def _load_source(source: str, arch: str) -> tuple[Pretrained, bool]:
+    """Return the weights, and whether the source gave their input scaling."""
+    if source == "scratch":
+        return Pretrained(Encoder(arch=arch), source), True
+    if source.startswith("hf:"):
+        encoder, is_scaling_known = hub.load_hub_encoder(source.removeprefix("hf:"))
+        return Pretrained(encoder, "hub"), is_scaling_known
+
+    scaling = None
+    if source == "imagenet":
+        saved, scaling = hub.fetch_imagenet_weights(arch), ["imagenet"]
+    elif source == "chexpert":
+        saved, scaling, arch = external.read_weights(downloads.fetch_chexpert_weights()), CHEXPERT_SCALING, DEFAULT_ARCH
     else:
-        raise InputError(f"--scaling takes {SCALING_HINT}")
-    encoder.mean.copy_(torch.tensor(mean).view(3, 1, 1))
-    encoder.std.copy_(torch.tensor(std).view(3, 1, 1))
+        is_url = re.match("https?://", source)
+        file = downloads.fetch_url(source) if is_url else checkpoint.find_model_file(source, "--init")
+        saved = external.read_weights(file)
+        if "format_version" in saved:
+            return _load_native_file(saved, file), True
+    source_kind = source if scaling else "file"
+    encoder, identified_scaling = external.extract_encoder(saved, arch, source)
+    if scaling := scaling or identified_scaling:
+        apply_scaling(encoder, scaling)
+    return Pretrained(encoder, source_kind), scaling is not None
 
 
-# Files that cxr-prognosis wrote
-
-
-def _load_native_encoder(saved: dict[str, Any], file: Path) -> Encoder:
+def _load_native_file(saved: dict[str, Any], file: Path) -> Pretrained:
+    """Load a model.pt or checkpoint.pt of cxr-prognosis, with the record of its training images."""
     with checkpoint.translate_errors(file):
         saved = models.migrate_checkpoint(saved)
+        is_moco = "queue" in saved["state_dict"] or saved.get("kind") == "moco"
         prefix = "encoder_q.0." if "queue" in saved["state_dict"] else "encoder."
-        items = saved["state_dict"].items()
-        if state := {name.removeprefix(prefix): value for name, value in items if name.startswith(prefix)}:
+        state = {
+            key.removeprefix(prefix): value for key, value in saved["state_dict"].items() if key.startswith(prefix)
+        }
+        model = models.build_model(saved) if saved.get("labels") else None
+        if state and not model:
             encoder = models.build_encoder(saved)
             encoder.load_state_dict(state)
-            return encoder
-    return _load_encoder_of_frozen_run(file.parent)
+    if model or not state:
+        encoder = model.encoder.train() if model else _load_encoder_of_frozen_run(file.parent)
+    record = leakage.read_record(
+        file, is_supervised=not is_moco or saved.get("options", {}).get("is_supervised", False)
+    )
+    return Pretrained(encoder, "moco" if is_moco else "supervised", model, record)
 
 
 def _load_encoder_of_frozen_run(run_directory: Path) -> Encoder:
     """The checkpoints of --mode cl omit the encoder, which is still that of the run's --init."""
     if (run_directory / "model.pt").exists():
         return checkpoint.load_model(run_directory / "model.pt").encoder.train()
-    config = run.read_config(run_directory)
-    flags = {"scaling": config["scaling"], "seed": config["seed"], "image_size": config["image_size"]}
-    encoder = load_encoder(config["init"], config.get("arch"), **flags)
-    if checkpoint.compute_encoder_digest(encoder) != config["init_digest"]:
+    config = run_config.read_config(run_directory)
+    runtime.seed_generators(config["seed"])
+    pretrained = load_pretrained(config["init"], config.get("arch"), config.get("scaling"), config["image_size"])
+    if pretrained.digest != config["init_digest"]:
         raise InputError(f"--init: {run_directory} froze the encoder of {config['init']}, which has changed since")
-    return encoder
+    return pretrained.encoder

@@ -4,8 +4,11 @@ import ctypes
 import functools
 import os
 import platform
+import re
 import sys
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from datetime import timedelta
 from pathlib import Path
@@ -27,26 +30,45 @@ UNUSABLE_GPU_MESSAGE = (
     "--index-url https://download.pytorch.org/whl/cu126; to run on the CPU, pass --device cpu"
 )
 MIN_BATCHNORM_BATCH = 16  # images on one GPU; batch statistics of fewer are noisy
+FAILED_ALLOCATION_PATTERN = "DefaultCPUAllocator|bad_alloc|could not (create|execute) a primitive$"
 _control_group: Any = None
 
 
-def handle_errors(main: cli.Main) -> Callable[..., None]:
-    """`cli.handle_errors` for the scripts that use torch, which have two more kinds of user error."""
+class AlreadyFinishedError(Exception):
+    """The run directory holds this run's results, so the command ends successfully."""
+
+
+def handle_errors(main: Callable[..., None]) -> Callable[..., None]:
+    """Extend `cli.handle_errors` to the errors of torch and `data`, and close the process group."""
 
     @functools.wraps(main)
-    def run_main(argv: Sequence[str] | None = None) -> None:
+    def run_main(*arguments: Any) -> None:
         try:
-            main(argv)
-        except data.DataError as error:
-            raise InputError(error) from None
-        except (torch.OutOfMemoryError, MemoryError) as error:
-            if "while decoding" in str(error):
-                raise InputError(f"{error}; lower --workers, or give the job more memory") from None
-            raise InputError("out of memory; lower --batch-size") from None
+            main(*arguments)
+        except AlreadyFinishedError as error:
+            print_on_rank_zero(str(error))
+        except Exception as error:
+            if memory_error := _find_memory_error(error):
+                raise InputError(memory_error) from None
+            if isinstance(error, data.DataError):
+                raise InputError(error) from None
+            raise
         if dist.is_initialized():
             dist.destroy_process_group()
 
     return cli.handle_errors(run_main)
+
+
+def _find_memory_error(error: BaseException | None) -> str | None:
+    """Return a message if `error`, or one that it replaced, is a failed allocation."""
+    if error is None:
+        return None
+    if isinstance(error, MemoryError) and "while decoding" in str(error):
+        return f"{error}; lower --workers, or give the job more memory"
+    is_cpu_allocation = isinstance(error, RuntimeError) and re.search(FAILED_ALLOCATION_PATTERN, str(error))
+    if is_cpu_allocation or isinstance(error, torch.OutOfMemoryError | MemoryError):
+        return "out of memory; lower --batch-size, or give the job more memory"
+    return _find_memory_error(error.__context__)
 
 
 def count_cores() -> int:
@@ -121,21 +143,9 @@ def select_precision(device: torch.device) -> str:
 
 def autocast(device: torch.device, precision: torch.dtype) -> torch.autocast:
     enabled = precision != torch.float32
-    return torch.autocast(device.type, precision if enabled else None, enabled=enabled)
-
-
-def compile_encoder(encoder: Any, batch_size_varies: bool) -> None:
-    """Compile it as one graph, once. With dynamic=True on every axis, tracing would take five times as long."""
-    eager, compiled = encoder.encode_images, torch.compile(encoder.encode_images, dynamic=False)
-
-    def encode_images(images: Tensor) -> Tensor:
-        if not encoder.training:  # compiling again for evaluation would not pay
-            return eager(images)
-        if batch_size_varies:
-            torch._dynamo.maybe_mark_dynamic(images, 0)
-        return compiled(images)
-
-    encoder.encode_images = encode_images
+    return torch.autocast(
+        device.type, precision if enabled else None, enabled=enabled, cache_enabled=False
+    )  # for CUDA graphs
 
 
 @contextmanager
@@ -157,9 +167,24 @@ def move_to_device(values: Iterable[Tensor | np.ndarray], device: torch.device) 
     return [torch.as_tensor(value).to(device, non_blocking=True) for value in values]
 
 
+def prefetch(load: Callable[[Any], T], items: Iterable[Any], thread_count: int) -> Iterator[T]:
+    """Yield map(load, items), computed ahead by threads, which suffice for reading cached pixels."""
+    if not thread_count:
+        yield from map(load, items)
+        return
+    with ThreadPoolExecutor(thread_count) as pool:
+        pending: deque[Future[T]] = deque()
+        for item in items:
+            pending.append(pool.submit(load, item))
+            if len(pending) > thread_count:
+                yield pending.popleft().result()
+        while pending:
+            yield pending.popleft().result()
+
+
 def prefetch_batches(load: Callable[[Any], T], batches: Iterable[Any], device: torch.device) -> Iterator[T]:
-    """map(load, batches), ahead of a GPU. On a CPU, prefetching would only take cores from the training step."""
-    return data.prefetch(load, batches, min(count_cores(), 4) if device.type == "cuda" else 0)
+    """Yield map(load, batches), ahead of a GPU. On a CPU, prefetching would only take cores from the step."""
+    return prefetch(load, batches, min(count_cores(), 4) if device.type == "cuda" else 0)
 
 
 def seed_generators(*position: int) -> None:
@@ -174,7 +199,7 @@ def seed_generators(*position: int) -> None:
 
 
 def init_control_group() -> None:
-    """A gloo group for Python objects, with a timeout of days: ranks wait on it while one node fills its cache."""
+    """Create a gloo group for Python objects. Its timeout is days: ranks wait while one node fills its cache."""
     global _control_group
     _control_group = dist.new_group(backend="gloo", timeout=timedelta(days=7))
 
@@ -193,7 +218,7 @@ def print_on_rank_zero(message: str) -> None:
 
 
 def gather_objects(value: T) -> list[T]:
-    """Every rank's `value`, in rank order."""
+    """Return every rank's `value`, in rank order."""
     if get_world_size() == 1:
         return [value]
     values: list[Any] = [None] * get_world_size()
@@ -202,7 +227,7 @@ def gather_objects(value: T) -> list[T]:
 
 
 def wait_for_ranks() -> None:
-    """A barrier with the control group's long timeout."""
+    """Block until all ranks arrive, with the control group's long timeout."""
     gather_objects(None)
 
 
@@ -212,7 +237,7 @@ def run_on_rank_zero(function: Callable[[], T]) -> T:
     if get_rank() == 0:
         try:
             outcome[0] = function()
-        except (InputError, OSError) as error:
+        except (InputError, OSError, AlreadyFinishedError) as error:
             outcome[0] = error
     if get_world_size() > 1:
         dist.broadcast_object_list(outcome, 0, _control_group)
@@ -231,10 +256,16 @@ def get_ddp_options(device: torch.device) -> dict[str, Any]:
     return {sync_buffers: False, "find_unused_parameters": device.type == "cpu" and get_world_size() > 2}
 
 
-def needs_sync_batchnorm(batch_size: int, device: torch.device) -> bool:
-    """Whether the batch of each GPU is so small that BatchNorm should take its statistics over all GPUs."""
-    world_size = get_world_size()
-    return device.type == "cuda" and world_size > 1 and batch_size // world_size < MIN_BATCHNORM_BATCH
+def needs_sync_batchnorm(model: nn.Module, batch_size: int, device: torch.device, is_compiled: bool) -> bool:
+    """Return whether each GPU's shard is so small that BatchNorm should take its statistics over all GPUs."""
+    min_batch_size = MIN_BATCHNORM_BATCH * get_world_size()
+    has_batchnorm = any(isinstance(layer, nn.BatchNorm2d) for layer in model.modules())
+    is_needed = has_batchnorm and device.type == "cuda" and get_world_size() > 1 and batch_size < min_batch_size
+    if is_needed and is_compiled:
+        raise InputError(
+            f"--compile cannot trace SyncBatchNorm; omit it, or pass --batch-size {min_batch_size} or more"
+        )
+    return is_needed
 
 
 def broadcast_buffers(model: nn.Module) -> None:
@@ -245,7 +276,7 @@ def broadcast_buffers(model: nn.Module) -> None:
 
 
 def exit_unless_finite(is_finite: bool) -> None:
-    """`is_finite` must be equal on all ranks."""
+    """Exit with the status for divergence unless `is_finite`, which must be equal on all ranks."""
     if not is_finite:
         if get_rank() == 0:
             message = "training diverged: the loss or the weights are not finite"

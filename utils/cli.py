@@ -7,15 +7,14 @@ import importlib
 import io
 import math
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from types import ModuleType
 
-VERSION = "0.3.0"
-Main = Callable[[Sequence[str] | None], None]
+VERSION = "0.4.0"
 
 
 class InputError(ValueError):
-    """Invalid input. The message names the file, line or flag, the value, and the fix."""
+    """The input is invalid. The message names the file, line or flag, the value, and the fix."""
 
 
 class DivergenceExit(SystemExit):
@@ -35,7 +34,7 @@ def build_parser(description: str | None) -> argparse.ArgumentParser:
 
 
 class Range:
-    """An argparse type: a finite int or float in `low`..`high`."""
+    """This argparse type accepts a finite int or float in `low`..`high`."""
 
     def __init__(self, number_type: Callable[[str], float], low: float, high: float = math.inf) -> None:
         self.number_type, self.low, self.high = number_type, low, high
@@ -59,20 +58,20 @@ def import_optional(module: str, extra: str) -> ModuleType:
 
 @functools.cache
 def _freeze_imported_objects() -> None:
-    """Once: the garbage collector would scan the objects of all imports repeatedly, and again at exit."""
+    """Stop the garbage collector from scanning the objects of all imports repeatedly, and again at exit."""
     gc.freeze()
 
 
-def handle_errors(main: Main) -> Callable[..., None]:
+def handle_errors(main: Callable[..., None]) -> Callable[..., None]:
     """Exit with a one-line message on input and OS errors. Other exceptions keep their traceback."""
 
     @functools.wraps(main)
-    def wrapper(argv: Sequence[str] | None = None) -> None:
+    def wrapper(*arguments: object) -> None:
         if isinstance(sys.stdout, io.TextIOWrapper):  # an unencodable character must not abort the run
             sys.stdout.reconfigure(errors="backslashreplace")
         _freeze_imported_objects()
         try:
-            main(argv)
+            main(*arguments)
         except OSError as error:
             sys.exit(f"error: {error.filename}: {error.strerror}" if error.filename else f"error: {error}")
         except KeyboardInterrupt:
