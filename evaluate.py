@@ -7,19 +7,16 @@ python evaluate.py risks_b.csv --data site_b.csv --origin runs/sweep site_a.csv 
 """
 
 import argparse
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 
-import numpy as np
-
-from cohort.predictions import read_predictions
-from reporting import baseline, cohort_tables, origin, output, readers, tables, text
-from reporting.analysis import CSV_COLUMNS, Analysis, Row, select_thresholds
-from reporting.study import RunResults, RunsByModel, Study, find_runs, read_manifest
+from reporting import baseline, output, readers
+from reporting.analysis import Analysis, select_thresholds
+from reporting.inputs import check_choices, load_study
+from reporting.study import find_runs
 from utils import cli
-from utils.cli import InputError, Range
-from utils.files import write_text
-from utils.tables import to_snake_case, write_rows
+from utils.cli import Range
+from utils.tables import to_snake_case
 
 
 def parse_args(argv: Sequence[str] | None) -> argparse.Namespace:
@@ -49,55 +46,13 @@ def parse_args(argv: Sequence[str] | None) -> argparse.Namespace:
     return args
 
 
-def check_choices(flag: str, values: Sequence[str], choices: Sequence[str]) -> None:
-    for name in values:
-        if name not in choices:
-            raise InputError(f"{flag} {name}: not one of {', '.join(choices)}")
-
-
-def load_study(args: argparse.Namespace, models: dict[str, list[RunResults]]) -> tuple[Study, list[str]]:
-    """Join the predictions by scan, and exclude those that overlap with training. Also returns the readers' names."""
-    files = {name: [read_predictions(run.predictions_path) for run in runs] for name, runs in models.items()}
-    if args.origin:
-        origin.attach_runs(models, files, args.origin)
-    labels = dict.fromkeys(label for model_files in files.values() for file in model_files for label in file.labels)
-    reader_files = readers.read_readers(args.readers, models, labels)
-    files |= {name: [file] for name, file in reader_files.items()}
-    study = Study(files, read_manifest(args.data) if args.data else None)
-    if args.origin_data:
-        origin.attach_manifest(study, models, read_manifest(args.origin_data))
-
-    for name, [file, *_] in files.items():
-        if not study.get_evaluated_mask(name).any():
-            raise InputError(f"{file.table.path}: {text.describe_empty_evaluation(study, name)}")
-    if args.labels:
-        check_choices("--labels", args.labels, study.labels)
-        study.labels = list(dict.fromkeys(args.labels))
-    evaluated = np.any([study.get_evaluated_mask(name) for name in models], 0)
-    if args.resample == "patient" and (anonymous := study.scan_ids[evaluated & (study.patient_ids == "")]).size:
-        raise InputError(
-            f"{len(anonymous):,} scans, such as {anonymous[0]}, have no patient_id, and intervals resample patients. "
-            "Add that column or pass the manifest as --data; if each patient has one scan, pass --resample scan"
-        )
-    return study, list(reader_files)
-
-
-def write_figures(study: Study, metric_rows: Sequence[Row], models: RunsByModel, directory: Path) -> Mapping[str, str]:
-    try:
-        cli.import_optional("matplotlib", "figures")
-    except InputError as error:
-        print(f"No figures: {error}")
-        return {}
-    from reporting import figures
-
-    return figures.write_figures(study, metric_rows, models, directory)
-
-
 @cli.handle_errors
 def main(argv: Sequence[str] | None = None) -> None:
     args = parse_args(argv)
     models = find_runs(args.files)
-    study, reader_names = load_study(args, models)
+    study, reader_names = load_study(
+        models, args.readers, args.data, args.origin, args.origin_data, args.labels, args.resample
+    )
 
     # Select thresholds and fit the baseline, on patients who are not scored.
     if args.sensitivity:
@@ -121,42 +76,9 @@ def main(argv: Sequence[str] | None = None) -> None:
     operating_points = analysis.compute_operating_points(metric_rows)
     agreement = analysis.compute_agreement(reader_names)
 
-    # The report.
-    marked_rows = tables.mark_significance(metric_rows, comparisons, references, use_bold=bool(reader_names))
-    marks = text.describe_marks(study, references, reader_names)
-    site_tables = tables.build_site_tables(sites, metric_rows)
-    report_tables = [
-        *cohort_tables.build_cohort_tables(study, models, [*args.baseline, *args.by]),
-        cohort_tables.build_outcome_table(study),
-        *site_tables,
-        *tables.build_event_tables(tables.AUC_LAYOUT, marked_rows, marks),
-        *tables.build_event_tables(tables.DIFFERENCE_LAYOUT, comparisons),
-        *tables.build_agreement_tables(agreement),
-        *tables.build_event_tables(tables.OPERATING_POINT_LAYOUT, operating_points),
-        *tables.build_event_tables(tables.SUBGROUP_LAYOUT, sites + subgroups),
-        *tables.build_event_tables(tables.CALIBRATION_LAYOUT, [row for row in metric_rows if row["label"] != "mean"]),
-    ]
-    summary = text.describe_verdicts(metric_rows, comparisons, bool(args.baseline))
-    summary += text.describe_limitations(study, models, metric_rows)
-    notation = [text.describe_intervals(analysis), *marks]
-    notes = notation + text.describe_undefined_metrics(metric_rows + operating_points)
-    methods = text.describe_methods(analysis, models, metric_rows, args.baseline, args.sensitivity)
-    csv_rows = [metric_rows, comparisons, sites + subgroups, operating_points, agreement]
-    with output.replace_report(args.out, CSV_COLUMNS) as directory:
-        for (name, columns), rows in zip(CSV_COLUMNS.items(), csv_rows, strict=True):
-            if rows or name == "comparisons.csv":
-                write_rows(directory / name, columns, rows)
-        captions = write_figures(study, metric_rows, models, directory)
-        report = tables.render_markdown_report(summary, report_tables, notes, captions, methods)
-        write_text(directory / "report.md", report)
-        write_text(directory / "tables.tex", "\n".join(map(tables.render_latex_table, report_tables)))
-
-    # Its summary, for the terminal.
-    summary_table = tables.build_summary_table(marked_rows)
-    shown = [row for row in metric_rows if row["label"] in summary_table.rows[0]]
-    print(*map(tables.render_text_table, [summary_table, *site_tables[:1]]), sep="\n\n")
-    print(*notation, *text.describe_undefined_metrics(shown), "", *summary, "", sep="\n")
-    print(f"The whole report is {args.out / 'report.md'}; its figures and CSV files are beside it.")
+    results = output.Results(metric_rows, comparisons, sites, subgroups, operating_points, agreement)
+    options = output.ReportOptions(references, reader_names, args.baseline, args.by, args.sensitivity)
+    output.write_report(args.out, analysis, models, results, options)
 
 
 if __name__ == "__main__":

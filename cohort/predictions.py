@@ -1,6 +1,5 @@
 """The predictions CSV: each scan's ids and, for each label, the ground truth `X` and the risk `X_score`."""
 
-import hashlib
 import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -8,6 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from utils.files import hash_file
 from utils.tables import Table, read_table, to_snake_case, write_table
 
 SCORE_COLUMN = re.compile(r"(.*?\w.*?)[ _.-]score", re.I)
@@ -35,8 +35,7 @@ def write_predictions(
 
 def compute_model_id(model_file: Path) -> str:
     """The value of the column `model_id`, by which evaluate.py checks --origin."""
-    with open(model_file, "rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()[:16]
+    return hash_file(model_file)[:16]
 
 
 class PredictionTable(NamedTuple):

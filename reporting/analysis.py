@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
+from scipy import stats
 
 import metrics
 from cohort.manifest import FINDINGS
@@ -257,7 +258,7 @@ class Analysis:
         rows = []
         for label, (mask, ratings) in ratings_by_label.items():
             row: Row = dict(label=label, scans=len(ratings), readers=len(reader_names))
-            for name, values in dict(icc=ratings, rank_icc=readers.rank_ratings(ratings)).items():
+            for name, values in dict(icc=ratings, rank_icc=stats.rankdata(ratings, axis=0)).items():
                 interval = metrics.estimate_icc(values, self.get_groups(mask), self.replicate_count, self.seed)
                 row |= flatten_interval(name, interval)
             rows.append(row)

@@ -10,7 +10,7 @@ import numpy as np
 from cohort.labels import EXCLUSION_REASONS
 from cohort.manifest import FINDINGS, count_exclusions, get_label_names, get_task_mask, read_split
 from reporting import privacy
-from reporting.study import WINDOWED_LABEL, RunsByModel, Study
+from reporting.study import WINDOWED_LABEL, RunsByModel, Study, find_first_scans
 from reporting.tables import INDENT, ReportTable, format_label
 from utils.cli import InputError
 from utils.tables import MISSING_TOKENS, Table, encode_ids, to_snake_case
@@ -41,7 +41,9 @@ def build_cohort_tables(study: Study, models: RunsByModel, used_columns: Sequenc
     split_masks = _get_split_masks(manifest, eligible, evaluated)
     if not split_masks:
         return flow_tables
-    first_scans = [_find_first_scans(manifest, mask) for mask in split_masks.values()]
+    hours = manifest.read_numbers("hours") if "hours" in manifest else np.zeros(len(manifest))
+    patients = encode_ids(manifest["patient_id"])
+    first_scans = [find_first_scans(patients, hours, mask) for mask in split_masks.values()]
     cells = [["", *split_masks], ["Patients", *(f"{len(rows):,}" for rows in first_scans)]]
     cells.append(["Scans", *(f"{mask.sum():,}" for mask in split_masks.values())])
     clinical = [column for runs in models.values() for run in runs for column in run.config.get("clinical") or []]
@@ -115,14 +117,6 @@ def _get_split_masks(manifest: Table, eligible: np.ndarray, evaluated: np.ndarra
     else:
         masks = {"not scored": unscored, "scored": evaluated}
     return {name: mask for name, mask in masks.items() if mask.any()}
-
-
-def _find_first_scans(manifest: Table, mask: np.ndarray) -> np.ndarray:
-    """The row index of each patient's earliest scan within `mask`."""
-    rows = np.flatnonzero(mask)
-    if "hours" in manifest:
-        rows = rows[np.argsort(manifest.read_numbers("hours")[rows], kind="stable")]
-    return rows[np.unique(encode_ids(manifest["patient_id"])[rows], return_index=True)[1]]
 
 
 def _summarize_column(manifest: Table, column: str, first_scans: Sequence[np.ndarray]) -> list[list[str]]:

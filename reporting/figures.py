@@ -14,8 +14,9 @@ from cohort.labels import TASKS, WINDOWS
 from cohort.manifest import get_label_names, get_task_mask
 from metrics import Sample
 from reporting.analysis import Row
-from reporting.study import WINDOWED_LABEL, RunsByModel, Study, read_log
+from reporting.study import WINDOWED_LABEL, RunsByModel, Study
 from reporting.tables import EVENT_TITLES, format_label, select_main_labels
+from utils.run_files import read_log
 
 CAPTIONS = {  # by file name
     "event_counts": "Numbers of scans followed by each event within each window, among all scans of each task.",

@@ -1,74 +1,94 @@
-"""Write the report's files into --out, replacing or deleting only those that an earlier report wrote."""
+"""Assemble the report, write its files into --out, and print its summary."""
 
-import hashlib
-import json
-import os
-import re
-import tempfile
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
+from typing import NamedTuple
 
+from reporting import cohort_tables, tables, text
+from reporting.analysis import CSV_COLUMNS, Analysis, Row
+from reporting.study import RunsByModel, Study
+from utils import cli
 from utils.cli import InputError
-from utils.files import write_json
+from utils.files import OutputDirectory, write_text
+from utils.tables import write_rows
 
-RECORD_NAME = ".report-files.json"  # [name, SHA-256] of each file, so that an edited one counts as the user's
+
+class Results(NamedTuple):
+    metrics: list[Row]
+    comparisons: list[Row]
+    sites: list[Row]
+    subgroups: list[Row]
+    operating_points: list[Row]
+    agreement: list[Row]
+
+
+class ReportOptions(NamedTuple):
+    references: Sequence[str]
+    readers: Sequence[str]
+    baseline_columns: Sequence[str]
+    subgroup_columns: Sequence[str]
+    sensitivity: float | None
 
 
 @contextmanager
-def replace_report(directory: Path, csv_columns: Mapping[str, Sequence[str]]) -> Iterator[Path]:
-    """Yield an empty directory for the new report's files, then move them into `directory`."""
-    directory.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(prefix=".staging-", dir=directory) as staging:
-        yield Path(staging)
-        new = {path.name: _hash_file(path) for path in Path(staging).iterdir()}
-        earlier = _find_earlier_files(directory, csv_columns)
-        if conflicts := sorted(name for name in new.keys() - earlier.keys() if os.path.lexists(directory / name)):
-            raise InputError(
-                f"--out {directory} has {', '.join(conflicts)}, which evaluate.py did not write or which changed "
-                "since; move them, or choose another --out"
-            )
-        write_json(directory / RECORD_NAME, [*earlier.items(), *new.items()])  # valid at any point of the move
-        for name in earlier.keys() - new.keys():
-            (directory / name).unlink()
-        for name in new:
-            Path(staging, name).replace(directory / name)
-        write_json(directory / RECORD_NAME, sorted(new.items()))
+def _replace_report(out: Path) -> Iterator[Path]:
+    """Yield a subdirectory of the staging directory, whose own lock would block `open_atomic`."""
+    with OutputDirectory(out, "report").replace_files(delete_stale=True) as staging:
+        (staging / "files").mkdir()
+        yield staging / "files"
+        for path in (staging / "files").iterdir():
+            path.replace(staging / path.name)
+        (staging / "files").rmdir()
 
 
-def _hash_file(path: Path) -> str:
-    return hashlib.sha256(path.read_bytes()).hexdigest()
-
-
-def _find_earlier_files(directory: Path, csv_columns: Mapping[str, Sequence[str]]) -> dict[str, str]:
-    """The unchanged files of an earlier report in `directory`, with their hashes."""
-    files = {path.name: path for path in directory.iterdir() if path.is_file() and not path.is_symlink()}
-    if RECORD_NAME not in files:
-        return {name: _hash_file(files[name]) for name in _recognize_files(files, csv_columns)}
+def write_figures(study: Study, metric_rows: Sequence[Row], models: RunsByModel, directory: Path) -> Mapping[str, str]:
     try:
-        record = [(str(name), digest) for name, digest in json.loads(files[RECORD_NAME].read_bytes())]
-    except (ValueError, TypeError):
-        raise InputError(f"{files[RECORD_NAME]}: invalid JSON; delete it, or choose another --out") from None
-    return {name: digest for name, digest in record if name in files and _hash_file(files[name]) == digest}
+        cli.import_optional("matplotlib", "figures")
+    except InputError as error:
+        print(f"No figures: {error}")
+        return {}
+    from reporting import figures
+
+    return figures.write_figures(study, metric_rows, models, directory)
 
 
-def _recognize_files(files: Mapping[str, Path], csv_columns: Mapping[str, Sequence[str]]) -> list[str]:
-    """Identify a report without a record, as versions up to 0.2.1 wrote it, by the content of its files."""
+def write_report(out: Path, analysis: Analysis, models: RunsByModel, results: Results, options: ReportOptions) -> None:
+    study = analysis.study
+    metric_rows, comparisons, sites, subgroups, operating_points, agreement = results
+    references, reader_names, baseline_columns, subgroup_columns, sensitivity = options
+    marked_rows = tables.mark_significance(metric_rows, comparisons, references, use_bold=bool(reader_names))
+    marks = text.describe_marks(study, references, reader_names)
+    site_tables = tables.build_site_tables(sites, metric_rows)
+    report_tables = [
+        *cohort_tables.build_cohort_tables(study, models, [*baseline_columns, *subgroup_columns]),
+        cohort_tables.build_outcome_table(study),
+        *site_tables,
+        *tables.build_event_tables(tables.AUC_LAYOUT, marked_rows, marks),
+        *tables.build_event_tables(tables.DIFFERENCE_LAYOUT, comparisons),
+        *tables.build_agreement_tables(agreement),
+        *tables.build_event_tables(tables.OPERATING_POINT_LAYOUT, operating_points),
+        *tables.build_event_tables(tables.SUBGROUP_LAYOUT, sites + subgroups),
+        *tables.build_event_tables(tables.CALIBRATION_LAYOUT, [row for row in metric_rows if row["label"] != "mean"]),
+    ]
+    summary = text.describe_verdicts(metric_rows, comparisons, bool(baseline_columns))
+    summary += text.describe_limitations(study, models, metric_rows)
+    notation = [text.describe_intervals(analysis), *marks]
+    notes = notation + text.describe_undefined_metrics(metric_rows + operating_points)
+    methods = text.describe_methods(analysis, models, metric_rows, baseline_columns, sensitivity)
+    csv_rows = [metric_rows, comparisons, sites + subgroups, operating_points, agreement]
+    with _replace_report(out) as directory:
+        for (name, columns), rows in zip(CSV_COLUMNS.items(), csv_rows, strict=True):
+            if rows or name == "comparisons.csv":
+                write_rows(directory / name, columns, rows)
+        captions = write_figures(study, metric_rows, models, directory)
+        report = tables.render_markdown_report(summary, report_tables, notes, captions, methods)
+        write_text(directory / "report.md", report)
+        write_text(directory / "tables.tex", "\n".join(map(tables.render_latex_table, report_tables)))
 
-    def read_file(name: str) -> bytes:
-        return files[name].read_bytes() if name in files else b""
-
-    report = read_file("report.md")
-    if not report.startswith(b"# Evaluation report\n\nResearch use only.\n"):
-        return []
-    names = ["report.md"]
-    if read_file("tables.tex").startswith(b"\\begin{table}\n\\centering\\small\n\\caption{"):
-        names.append("tables.tex")
-    for name, columns in csv_columns.items():
-        header = read_file(name).partition(b"\n")[0].split(b",")
-        if len(header) >= min(10, len(columns)) and header == [column.encode() for column in columns[: len(header)]]:
-            names.append(name)
-    for stem in re.findall(rb"^!\[(\w+)\]\(\1\.png\)$", report, re.M):
-        figure_names = [f"{stem.decode()}.{suffix}" for suffix in ("png", "pdf")]
-        names += [name for name in figure_names if b"Matplotlib" in read_file(name)]
-    return names
+    # Its summary, for the terminal.
+    summary_table = tables.build_summary_table(marked_rows)
+    shown = [row for row in metric_rows if row["label"] in summary_table.rows[0]]
+    print(*map(tables.render_text_table, [summary_table, *site_tables[:1]]), sep="\n\n")
+    print(*notation, *text.describe_undefined_metrics(shown), "", *summary, "", sep="\n")
+    print(f"The whole report is {out / 'report.md'}; its figures and CSV files are beside it.")

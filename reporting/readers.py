@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Collection, Sequence
 
 import numpy as np
+from scipy import stats
 
 import metrics
 from cohort.predictions import SCORE_COLUMN, PredictionTable
@@ -63,11 +64,6 @@ def get_ratings(study: Study, readers: Sequence[str], label: str) -> tuple[np.nd
     return mask, np.column_stack([study.scores[reader][label][mask] for reader in readers])
 
 
-def rank_ratings(ratings: np.ndarray) -> np.ndarray:
-    """Replace each reader's scores with their midranks, which do not depend on the scale."""
-    return np.column_stack([metrics.count_lower_scores(scores, scores) + 0.5 for scores in ratings.T])
-
-
 def add_average(study: Study, readers: Sequence[str]) -> None:
     """Add the paper's "A + B": the mean of probabilities, or else of ranks, since readers' scales may differ."""
     name = " + ".join(readers)
@@ -75,4 +71,4 @@ def add_average(study: Study, readers: Sequence[str]) -> None:
     study.scores[name] = {label: study.make_nan_array() for label in study.get_labels(*readers)}
     for label, average in study.scores[name].items():
         mask, ratings = get_ratings(study, readers, label)
-        average[mask] = (ratings if metrics.are_probabilities(ratings) else rank_ratings(ratings)).mean(1)
+        average[mask] = (ratings if metrics.are_probabilities(ratings) else stats.rankdata(ratings, axis=0)).mean(1)

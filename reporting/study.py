@@ -2,7 +2,6 @@
 
 import functools
 import itertools
-import json
 import math
 import re
 from collections import defaultdict
@@ -18,6 +17,7 @@ from cohort.manifest import get_task_mask, read_scan_ids
 from cohort.predictions import PredictionTable
 from cohort.splits import FOLDS
 from utils.cli import InputError
+from utils.run_files import read_json
 from utils.tables import Table, encode_ids, read_table, to_snake_case
 
 WINDOWED_LABEL = re.compile(r"(?P<event>.+)_((?P<hours>\d+)h|ever)")
@@ -77,7 +77,7 @@ def split_name(argument: str) -> tuple[str, Path]:
 def read_runs(directory: Path) -> list[RunResults]:
     """`directory` is a run, a sweep, a sweep's `best`, or a nested sweep."""
     root = directory.parent if directory.name == "best" else directory
-    config = _read_json(root / "config.json")
+    config = read_json(root / "config.json")
     if "grid" not in config:
         return [_read_run(directory, sweep_config={})]
     fold_count = len(config.get("outer_values") or range(FOLDS))
@@ -87,26 +87,9 @@ def read_runs(directory: Path) -> list[RunResults]:
 
 def _read_run(directory: Path, sweep_config: dict[str, Any]) -> RunResults:
     files = directory.parent.glob("folds/*/val.csv") if sweep_config else directory.glob("val.csv")
-    config, summary = _read_json(directory / "config.json"), _read_json(directory / "summary.json")
+    config, summary = read_json(directory / "config.json"), read_json(directory / "summary.json")
     validation_directories = sorted(file.parent for file in files)
     return RunResults(directory / "test.csv", directory, validation_directories, config, summary, sweep_config)
-
-
-def read_log(run_directory: Path) -> list[dict[str, Any]]:
-    path = run_directory / "log.jsonl"
-    return [_parse_json(path, line) for line in path.read_bytes().splitlines()] if path.exists() else []
-
-
-def _read_json(path: Path) -> dict[str, Any]:
-    """Return {} if the file is absent: older runs have no summary.json."""
-    return _parse_json(path, path.read_bytes()) if path.exists() else {}
-
-
-def _parse_json(path: Path, content: bytes) -> dict[str, Any]:
-    try:
-        return dict(json.loads(content))
-    except (ValueError, TypeError):
-        raise InputError(f"{path}: invalid JSON; restore it, or pass a renamed copy of the predictions file") from None
 
 
 def read_manifest(path: Path) -> Table:
@@ -119,6 +102,12 @@ def read_manifest(path: Path) -> Table:
 def get_membership_mask(values: Iterable[str], members: Container[str]) -> np.ndarray:
     """np.isin for text. NumPy would pad every string to the longest one."""
     return np.array([value in members for value in values], bool)
+
+
+def find_first_scans(patients: np.ndarray, hours: np.ndarray, mask: np.ndarray) -> np.ndarray:
+    """Return the index of each patient's earliest scan within `mask`. Without times, it is the first listed."""
+    rows = np.flatnonzero(mask)[hours[mask].argsort(kind="stable")]
+    return rows[np.unique(patients[rows], return_index=True)[1]]
 
 
 def find_windows(label: str, columns: Iterable[str]) -> list[str]:
@@ -305,14 +294,13 @@ class Study:
 
     def select_first_scans(self, mask: np.ndarray) -> np.ndarray:
         """Restrict `mask` to each patient's earliest scan; without times, to the one that is listed first."""
-        rows = self._time_order[mask[self._time_order]]
-        first = np.zeros(len(mask), bool)
-        first[rows[np.unique(self.patient_indices[rows], return_index=True)[1]]] = True
-        return first
+        rows, hours = self._listed_scans
+        first = rows[find_first_scans(self.patient_indices[rows], hours[rows], mask[rows])]
+        return np.isin(np.arange(len(mask)), first)
 
     @functools.cached_property
-    def _time_order(self) -> np.ndarray:
-        """The indices of all scans, sorted by `hours` and then by their order in the manifest or the files."""
+    def _listed_scans(self) -> tuple[np.ndarray, np.ndarray]:
+        """Return the indices of all scans in the order of the manifest or the files, and each scan's `hours`."""
         listed = dict.fromkeys(scan for table in reversed(self.tables) for scan in read_scan_ids(table))
         rows = np.array([self._scan_indices[scan] for scan in listed if scan in self._scan_indices], int)
         hours = self.make_nan_array()
@@ -320,7 +308,7 @@ class Study:
             if "hours" in table:
                 hours_by_id = dict(zip(read_scan_ids(table), table.read_numbers("hours"), strict=True))
                 hours = np.fmax(hours, [hours_by_id.get(scan, np.nan) for scan in self.scan_ids])
-        return rows[hours[rows].argsort(kind="stable")]
+        return rows, hours
 
     @functools.cached_property
     def order_unknown(self) -> np.ndarray:

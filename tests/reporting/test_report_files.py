@@ -82,17 +82,11 @@ def test_a_copied_report_is_replaced(run):
     assert b"renamed" in read_files("report")["metrics.csv"] and "subgroups.csv" not in read_files("report")
 
 
-def test_a_report_of_version_0_2_1_is_replaced(run):
-    contents = {name: f"{header}\nold\n" for name, header in CSV_HEADERS.items()}
-    contents["report.md"] = (
-        "# Evaluation report\n\nResearch use only.\n\n![roc](roc.png)\n\n![training](training.png)\n"
-    )
-    contents["tables.tex"] = "\\begin{table}\n\\centering\\small\n\\caption{old}\n"
-    contents |= dict.fromkeys(["roc.png", "training.png", "training.pdf"], "old Matplotlib")
-    users_files = {"operating_points.csv": "model,label\n", "calibration.png": "the user's Matplotlib"}
-    for name, content in (contents | users_files).items():
-        Path("report", name).write_text(content)
-    run_evaluate(run)
-    files = read_files("report")
-    assert not {"subgroups.csv", "training.png", "training.pdf"} & set(files) and b"old" not in files["roc.png"]
-    assert {name: files[name].decode() for name in users_files} == users_files
+def test_files_without_a_record_are_the_users_even_if_they_look_like_a_report(run):
+    run_script("evaluate", run, "--data", "m.csv", "--by", "sex", "--out", "first")
+    shutil.copytree("first", "report", dirs_exist_ok=True, ignore=shutil.ignore_patterns(".*"))
+    with open("report/report.md", "a") as file:
+        file.write("the user's")
+    before = read_files("report")
+    assert "report.md" in get_error_message("evaluate", run, "--out", "report")
+    assert read_files("report") == before and "subgroups.csv" in before
