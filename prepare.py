@@ -130,8 +130,9 @@ def main(argv: Sequence[str] | None = None) -> None:
     hours = times.compute_elapsed_hours(scans.patients, scans.times) if scans.times else None
     scans, events = timeline.validate_timeline(scans, events)
     labels: dict[str, np.ndarray] = {}
+    observed_hours: dict[str, np.ndarray] = {}
     if events:
-        labels, rule_counts = label_scans(scans, events, args.adverse, event_after=args.same_day == "event-after")
+        labels, observed_hours, rule_counts = label_scans(scans, events, args.adverse, args.same_day == "event-after")
         for rule, count in rule_counts.items():
             print(f"{count:>7,} scans {rule}")
         if unrecorded := [name for name in (*args.adverse, "oxygen") if name not in events]:
@@ -160,12 +161,12 @@ def main(argv: Sequence[str] | None = None) -> None:
         **format_exclusions(scans.excluded, len(scans.ids)),
     }
     manifest: dict[str, Any] = {name: values for name, values in columns.items() if values is not None}
-    generated = Table(args.out, manifest)
+    generated = Table(args.out, dict.fromkeys([*manifest, *observed_hours], []))
     if conflicts := [name for name in scans.columns if name in generated]:
         raise InputError(
             f"prepare generates the column '{conflicts[0]}'; rename yours with --columns NEW_NAME={conflicts[0]}"
         )
-    write_table(args.out, manifest | scans.columns)
+    write_table(args.out, manifest | scans.columns | observed_hours)
     print_counts(manifest, args.adverse)
     print(f"\nWrote {len(scans.ids):,} scans to {args.out}")
 

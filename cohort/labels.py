@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from cohort import timeline
+from cohort.follow_up import HOURS_SUFFIX
 from cohort.timeline import EventRecords, EventTiming, ScanRecords
 from utils.tables import MISSING_TOKENS, to_snake_case
 
@@ -52,88 +53,103 @@ def is_radiograph_modality(modality: str) -> bool:
 
 def label_scans(
     scans: ScanRecords, events: Mapping[str, EventRecords], adverse: Sequence[str], event_after: bool
-) -> tuple[dict[str, np.ndarray], dict[str, int]]:
-    """Apply the rules of docs/formats.md. Return the task and label columns, and the scan count of each rule.
+) -> tuple[dict[str, np.ndarray], dict[str, np.ndarray], dict[str, int]]:
+    """Apply the rules of docs/formats.md. Return the task and label columns, the time columns, and each rule's count.
 
-    A label is 1, 0, or NaN for unknown. `event_after` orders an event on the scan's date after the scan.
+    A label is 1, 0, or NaN if it is censored or unknown. `event_after` orders an event on the scan's date after it.
     """
     names = list(dict.fromkeys([*adverse, "mortality", *OTHER_EVENTS]))
     timings = timeline.compute_event_timings(scans, events, names)
     timings["any"] = _combine_timings([timings[name] for name in adverse])
-    unordered = {name: (timing.until == 0) & (not event_after) for name, timing in timings.items()}
-    follow_up = _compute_follow_up_hours(scans, events, timings)
+    unordered = {name: (timing.hours_until_event == 0) & (not event_after) for name, timing in timings.items()}
+    stay_end, censoring = _compute_follow_up_hours(scans, events, timings)
+    scan_follows_censoring = np.isfinite(timings["censored"].hours_since_event)
     has_no_time = np.isnan(timeline.get_scan_times(scans).ms)
     admissions = None if "admission" in adverse else events.get("admission")
     no_stay = timeline.find_scans_outside_stays(scans, admissions, events.get("discharge"))
 
-    labels = {}
+    labels, observed_hours, is_censored = {}, {}, {}
     for name in (*adverse, "any", "oxygen"):
+        timing = timings[name]
         sources = [events[event] for event in (adverse if name == "any" else [name]) if event in events]
-        blank = unordered[name] | timings[name].untimed | no_stay | (not sources)
+        blank = unordered[name] | timing.untimed | no_stay | (not sources)
         for source in sources:  # even where another source has an event: else `any` would be known only where it is 1
             blank |= source.unknown
-        has_only_flags = all(source.yes_no and np.isnan(source.times.ms).all() for source in sources)
+        has_no_windows = has_no_time | all(source.yes_no and np.isnan(source.times.ms).all() for source in sources)
+        is_unobserved = np.isfinite(censoring) & (timing.after_censoring | scan_follows_censoring)
+        event_hours = np.where(is_unobserved, np.inf, timing.hours_until_event)
         for window, hours in WINDOWS.items():
-            label = _compute_label(timings[name], hours, follow_up)
-            label[blank if window == "ever" else blank | has_no_time | has_only_flags] = np.nan
+            label = _compute_label(timing, event_hours, hours, censoring)
+            label[blank if window == "ever" else blank | has_no_windows] = np.nan
             labels[f"{name}_{window}"] = label
+        is_censored[name] = np.isnan(labels[f"{name}_ever"]) & ~blank & ~timing.unknown
+        end_hours = np.where(np.isfinite(event_hours), event_hours, np.minimum(stay_end, censoring))
+        end_hours[blank | has_no_windows | timing.untimed_later | timing.unknown] = np.nan
+        observed_hours[name + HOURS_SUFFIX] = np.maximum(end_hours, 0).round(7)  # finer than a millisecond
 
     lateral = is_lateral(scans.columns.get("view", [""] * len(scans.ids)))
-    dead = np.isfinite(timings["mortality"].since)
-    deteriorated = np.isfinite(timings["any"].since)
+    dead = np.isfinite(timings["mortality"].hours_since_event)
+    deteriorated = np.isfinite(timings["any"].hours_since_event)
     ed = np.ones(len(scans.ids), bool) if scans.ed is None else scans.ed
     rules = [lateral, no_stay, dead, deteriorated, unordered["any"], timings["any"].untimed, ~ed]
     exclusion_reason = np.select(rules, [np.array(reason, object) for reason in EXCLUSION_REASONS], "")
     eligible = ~lateral & ~no_stay & ~dead
     mip = eligible & ~deteriorated & ~unordered["any"] & ~timings["any"].untimed
-    oxygen_unordered = unordered["oxygen"] | timings["oxygen"].untimed
+    oxygen = timings["oxygen"]
+    oxygen_unordered = unordered["oxygen"] | oxygen.untimed
     orp = eligible & ed & ~oxygen_unordered
     columns = {"sip": mip & ed, "orp": orp, "mip": mip, **labels, "left_out": exclusion_reason}
 
-    past_oxygen = np.isfinite(timings["oxygen"].since) & np.isinf(timings["oxygen"].until)
+    past_oxygen = np.isfinite(oxygen.hours_since_event) & np.isinf(oxygen.hours_until_event)
+    loses_label = (orp & is_censored.pop("oxygen")) | (mip & np.any(list(is_censored.values()), 0))
+    has_event = np.any([labels[f"{name}_ever"] == 1 for name in adverse], 0)
     affected = {f"out of SIP: {reason}": exclusion_reason == reason for reason in EXCLUSION_REASONS} | {
         "out of ORP: an oxygen event is on the same day or has no time, so their order is unknown": oxygen_unordered,
         "after the patient's last oxygen event: they stay in ORP, as negatives": past_oxygen & orp,
-        "censored or not yet discharged: windows past the end of follow-up are blank": np.isfinite(follow_up),
+        "censored or not yet discharged: they are in a task, and lose at least one label": loses_label,
+        "have a known event, but `any` is blank since another event is unknown: --adverse selects the events": (
+            mip & has_event & np.isnan(labels["any_ever"])
+        ),
         "on the day of an event: --same-day event-after orders the event last": unordered["any"] | unordered["oxygen"],
         "have no time, so they have no window labels and no history": has_no_time,
     }
     if has_no_time.any() or any(events[name].yes_no for name in (*adverse, "oxygen") if name in events):
-        columns["order_unknown"] = timings["any"].assumed | timings["oxygen"].assumed
+        columns["order_unknown"] = timings["any"].assumed | oxygen.assumed
         affected["may have been taken after their event: they are marked in order_unknown"] = columns["order_unknown"]
-    return columns, {rule: int(mask.sum()) for rule, mask in affected.items() if mask.any()}
+    return columns, observed_hours, {rule: int(mask.sum()) for rule, mask in affected.items() if mask.any()}
 
 
 def _combine_timings(timings: Sequence[EventTiming]) -> EventTiming:
     return EventTiming(
-        since=np.min([timing.since for timing in timings], 0),
-        until=np.min([timing.until for timing in timings], 0),
+        hours_since_event=np.min([timing.hours_since_event for timing in timings], 0),
+        hours_until_event=np.min([timing.hours_until_event for timing in timings], 0),
         untimed=np.any([timing.untimed for timing in timings], 0),
         untimed_later=np.any([timing.untimed_later for timing in timings], 0),
         assumed=np.any([timing.assumed for timing in timings], 0),
         unknown=np.any([timing.unknown for timing in timings], 0),
+        after_censoring=np.all([timing.after_censoring | np.isinf(timing.hours_until_event) for timing in timings], 0),
     )
 
 
 def _compute_follow_up_hours(
     scans: ScanRecords, events: Mapping[str, EventRecords], timings: Mapping[str, EventTiming]
-) -> np.ndarray:
-    """Follow-up ends at censoring, unless a discharge or a death came first. A stay with no end is censored too."""
+) -> tuple[np.ndarray, np.ndarray]:
+    """Return the hours to the discharge or death, and to any earlier censoring. A stay with no end is censored too."""
     censored, discharge, death = timings["censored"], timings["discharge"], timings["mortality"]
-    stay_end = np.minimum(discharge.until, death.until)
+    stay_end = np.minimum(discharge.hours_until_event, death.hours_until_event)
     has_untimed_end = discharge.untimed | discharge.untimed_later | death.untimed_later
-    censoring = np.where(np.isfinite(censored.since), -censored.since, censored.until)
+    censoring = np.where(np.isinf(censored.hours_since_event), censored.hours_until_event, -censored.hours_since_event)
     censoring[censored.untimed | (censored.untimed_later & ~has_untimed_end)] = 0
-    is_open = np.isinf(stay_end) & np.isinf(censoring) & np.isinf(death.since) & ~has_untimed_end
+    is_open = np.isinf(stay_end) & np.isinf(censoring) & np.isinf(death.hours_since_event) & ~has_untimed_end
     if "discharge" in events and events["discharge"].exhaustive and is_open.any():
         censoring[is_open] = timeline.compute_hours_to_last_record(scans, events)[is_open]
-    return np.where(stay_end <= censoring, np.inf, censoring)
+    return stay_end, np.where(stay_end <= censoring, np.inf, censoring)
 
 
-def _compute_label(timing: EventTiming, hours: float, follow_up: np.ndarray) -> np.ndarray:
-    """1 where the event falls within this many hours after the scan, 0 where it is known not to, else NaN."""
-    positive = np.isfinite(timing.until) & (timing.until <= hours)
-    if hours == np.inf:
+def _compute_label(timing: EventTiming, event_hours: np.ndarray, window: float, censoring: np.ndarray) -> np.ndarray:
+    """Return 1 where the event falls within `window` hours after the scan, 0 where it is known not to, else NaN."""
+    positive = np.isfinite(event_hours) & (event_hours <= window)
+    if window == np.inf:
         positive |= timing.untimed_later
-    unobserved = (follow_up < hours) | timing.untimed_later | timing.unknown
+    unobserved = (censoring < window) | timing.untimed_later | timing.unknown
     return np.where(positive, 1, np.where(unobserved, np.nan, 0)).astype(np.float32)

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from cohort import clinical, splits, timeline
+from cohort import clinical, follow_up, splits, timeline
 from cohort.labels import ADVERSE, CHEXPERT_FINDINGS, NIH_FINDINGS, WINDOWS, is_lateral
 from utils import times
 from utils.cli import InputError
@@ -25,6 +25,7 @@ MAX_OUTER_VALUES = 50
 NO_TEST_SPLIT = {"": "test"}  # if any test patient is given, `splits.assign_stratified` draws no others
 OUTCOME_PATTERN = (
     "icu|intubat|mortality|death|died|deceased|surviv|discharge|censor|outcome|event|label|length_of_stay|los$"
+    "|observed_hours"
 )
 
 
@@ -50,6 +51,7 @@ class TaskScans(NamedTuple):
     y: np.ndarray
     clinical: np.ndarray
     hours: np.ndarray | None  # NaN for a scan without a time
+    observed_hours: np.ndarray  # [scans, labels], from `follow_up.read_observed_hours`
 
     def select_rows(self, rows: np.ndarray) -> "TaskScans":
         arrays = {name: value[rows] for name, value in self._asdict().items() if isinstance(value, np.ndarray)}
@@ -63,8 +65,9 @@ def read_task(
     clinical_names: Sequence[str],
     options: SplitOptions,
     history: bool = False,
+    allow_missing_labels: bool = False,
 ) -> TaskScans:
-    """Read and check every column that a run needs, before any slow work."""
+    """Read and check every column that a run needs. With `allow_missing_labels`, a label without a column is NaN."""
     table = read_table(path, ["path", "patient_id", "split"])
     labels = list(dict.fromkeys(labels or get_label_names(table, task)))
     if not labels or not len(table):
@@ -73,6 +76,9 @@ def read_task(
         raise InputError(f"{path}: no column hours, so scans have no order; give prepare.py the time of each scan")
     check_clinical_names(table, clinical_names, labels)
 
+    observed_hours = np.stack([follow_up.read_observed_hours(table, name) for name in labels], 1, dtype=np.float32)
+    if allow_missing_labels:
+        table = table.replace_columns(table.columns | {name: [""] * len(table) for name in labels if name not in table})
     y = read_labels(table, labels, task)
     split, folds = _resolve_splits(table, options, y)
     in_task = get_task_mask(table, task)
@@ -92,6 +98,7 @@ def read_task(
         y=y,
         clinical=clinical.encode_columns(table, columns),
         hours=table.read_numbers("hours") if history else None,
+        observed_hours=observed_hours,
     )
 
 
@@ -268,7 +275,9 @@ def read_labels(table: Table, names: Sequence[str], task: str) -> np.ndarray:
 def check_clinical_names(table: Table, names: Sequence[str], labels: Sequence[str]) -> None:
     """Reject input columns whose names indicate that they leak the outcome."""
     events = _list_events(table)
-    reserved = Table(table.path, {name: [] for name in [*labels, *FINDINGS, *RESERVED_COLUMNS, *events]})
+    suffixes = ["", follow_up.HOURS_SUFFIX, *(f"_{window}" for window in WINDOWS)]
+    outcomes = [event + suffix for event in events for suffix in suffixes]
+    reserved = Table(table.path, {name: [] for name in [*labels, *FINDINGS, *RESERVED_COLUMNS, *outcomes]})
     stems = "|".join([OUTCOME_PATTERN, *(re.escape(event) for event in events if event not in ("any", "oxygen"))])
     outcome_name = re.compile(rf"(^|_)({stems})|^(any|oxygen)_(\d+h|ever|time|date|offset)")
     for name in names:

@@ -64,19 +64,20 @@ class EventRecords:
 class EventTiming:
     """One type of event, relative to each scan."""
 
-    since: np.ndarray  # hours from the last event at or before the scan; inf if there is none
-    until: np.ndarray  # hours to the next event; inf if there is none, and 0 if a date alone cannot order the two
+    hours_since_event: np.ndarray  # from the last event at or before the scan; inf if there is none
+    hours_until_event: np.ndarray  # to the next event; inf if there is none, and 0 if a date cannot order the two
     untimed: np.ndarray  # an event has no time, and may precede the scan
     untimed_later: np.ndarray  # an event has no time, but is known or assumed to follow the scan
     assumed: np.ndarray  # of those, the scans that may in fact follow the event
     unknown: np.ndarray  # whether an event follows is not recorded
+    after_censoring: np.ndarray  # the next event follows the next `censored` event
 
 
 class _AdjacentEvents(NamedTuple):
     last: Times  # the last event at or before each scan
     following: Times
-    since: np.ndarray  # hours; inf where there is no such event
-    until: np.ndarray
+    hours_since_event: np.ndarray  # inf where there is no such event
+    hours_until_event: np.ndarray
     untimed: np.ndarray  # there is an event, and either it or the scan has no time
 
 
@@ -183,12 +184,16 @@ def compute_event_timings(
     """The timing of each event type in `names`."""
     # A scan at the exact time of a discharge still belongs to the stay that ends.
     discharge = _find_adjacent_events(scans, events.get("discharge", make_empty_events()), ties_follow=True)
-    return {name: _compute_timing(scans, name, events.get(name, make_empty_events()), discharge) for name in names}
+    censoring = _find_adjacent_events(scans, events.get("censored", make_empty_events())).following
+    records = {name: events.get(name, make_empty_events()) for name in names}
+    return {name: _compute_timing(scans, name, records[name], discharge, censoring) for name in names}
 
 
-def _compute_timing(scans: ScanRecords, name: str, records: EventRecords, discharge: _AdjacentEvents) -> EventTiming:
+def _compute_timing(
+    scans: ScanRecords, name: str, records: EventRecords, discharge: _AdjacentEvents, censoring: Times
+) -> EventTiming:
     adjacent = discharge if name == "discharge" else _find_adjacent_events(scans, records)
-    since, until = adjacent.since.copy(), adjacent.until.copy()
+    since, until = adjacent.hours_since_event.copy(), adjacent.hours_until_event.copy()
     is_death = name == "mortality"  # a death follows every scan, and ends all of a patient's stays
 
     # Where the event or the scan has no time, their order is stated, assumed or unknown.
@@ -199,22 +204,25 @@ def _compute_timing(scans: ScanRecords, name: str, records: EventRecords, discha
     untimed = undated & ~untimed_later
     unknown = records.unknown | (adjacent.untimed & is_after)
 
+    after_censoring = compute_hours_between(censoring, adjacent.following) > 0
     if records.stays is None:  # without stay_id, each discharge ends a stay
         in_later_stay = compute_hours_between(discharge.following, adjacent.following) > 0
         until[in_later_stay & (until > LONGEST_WINDOW)] = np.inf
         if not is_death:
             since[compute_hours_between(adjacent.last, discharge.last) > 0] = np.inf
         elif not records.yes_no:  # a death without a time may have come years after the discharge
-            unknown |= untimed_later & np.isfinite(discharge.until)
-            untimed_later &= np.isinf(discharge.until)
+            unknown |= untimed_later & np.isfinite(discharge.hours_until_event)
+            untimed_later &= np.isinf(discharge.hours_until_event)
     elif name not in ("discharge", "censored"):
         any_stay = _find_adjacent_events(scans, replace(records, stays=None))
-        until = np.where(any_stay.until <= LONGEST_WINDOW, any_stay.until, until)
-        since = any_stay.since if is_death else since
+        is_near = any_stay.hours_until_event <= LONGEST_WINDOW
+        until = np.where(is_near, any_stay.hours_until_event, until)
+        after_censoring = np.where(is_near, compute_hours_between(censoring, any_stay.following) > 0, after_censoring)
+        since = any_stay.hours_since_event if is_death else since
 
     since = np.where(is_after, 0, since)
     until[is_before & (until == 0)] = np.finfo(float).tiny  # on the scan's day, but known to be later
-    return EventTiming(since, until, untimed, untimed_later, assumed, unknown)
+    return EventTiming(since, until, untimed, untimed_later, assumed, unknown, after_censoring)
 
 
 def find_scans_outside_stays(
@@ -226,10 +234,12 @@ def find_scans_outside_stays(
         return outside
     admission = _find_adjacent_events(scans, admissions or make_empty_events())
     discharge = _find_adjacent_events(scans, discharges or make_empty_events(), ties_follow=True)
-    before_admission = np.isfinite(admission.until) & (np.isinf(admission.since) | (admission.since > discharge.since))
-    readmitted = np.isfinite(discharge.until) | (admission.since < discharge.since)
-    after_last_discharge = np.isfinite(discharge.since) & ~readmitted
-    return outside | ((before_admission | after_last_discharge) & (admission.until > ADMISSION_MARGIN))
+    since_admission, since_discharge = admission.hours_since_event, discharge.hours_since_event
+    is_not_admitted = np.isinf(since_admission) | (since_admission > since_discharge)
+    before_admission = np.isfinite(admission.hours_until_event) & is_not_admitted
+    readmitted = np.isfinite(discharge.hours_until_event) | (since_admission < since_discharge)
+    after_last_discharge = np.isfinite(since_discharge) & ~readmitted
+    return outside | ((before_admission | after_last_discharge) & (admission.hours_until_event > ADMISSION_MARGIN))
 
 
 def compute_hours_to_last_record(scans: ScanRecords, events: Mapping[str, EventRecords]) -> np.ndarray:

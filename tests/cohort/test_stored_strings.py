@@ -27,6 +27,7 @@ def test_manifest_header(tmp_path):
         *"scan_id patient_id path hours split fold sip orp mip".split(),
         *(f"{event}_{window}" for event in events for window in windows),
         *"left_out order_unknown ed age".split(),
+        *(f"{event}_observed_hours" for event in events),
     ]
 
 

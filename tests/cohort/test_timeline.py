@@ -45,10 +45,20 @@ def compute_expected_row(scan, ed, events, patient_events, by_stay, event_after)
     end = min(list_past_gaps("censored") + list_future_gaps("censored"), default=None)
     if end is not None and any(t <= end for t in list_future_gaps("mortality") + [compute_gap(scan, d) for d in later]):
         end = None
+    censoring_times = [t for name, t in events if name == "censored" and compute_gap(scan, t) == end]
+
+    def list_observed_gaps(*names):
+        """An event is observed unless it follows the censoring."""
+        if end is not None and list_past_gaps("censored"):
+            return []
+        first = min(censoring_times, default=None)
+        observed = [t for name, t in patient_events if name in names and not (first and compute_gap(first, t) > 0)]
+        return [gap for gap in list_future_gaps(*names) if gap in [compute_gap(scan, t) for t in observed]]
+
     row = {}
     for label, names in {**{name: [name] for name in [*ADVERSE, "oxygen"]}, "any": ADVERSE}.items():
         for window, hours in WINDOWS.items():
-            hit = any(t <= hours for t in list_future_gaps(*names))
+            hit = any(t <= hours for t in list_observed_gaps(*names))
             unobserved = end is not None and hours > end
             row[f"{label}_{window}"] = "" if is_ambiguous(*names) else "1" if hit else "" if unobserved else "0"
     deaths = [t for name, t in patient_events if name == "mortality"]
