@@ -12,13 +12,13 @@ import zipfile
 import zlib
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from datetime import datetime
 from decimal import Decimal
 from itertools import compress, islice
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
-import charset_normalizer
 import numpy as np
 
 from utils.cli import InputError, import_optional
@@ -78,11 +78,13 @@ def has_boolean_tokens(tokens: set[str]) -> bool:
 
 
 class Table:
-    """Columns of stripped strings. Name lookup ignores case, spaces and underscores."""
+    """A table has columns of strings. Name lookup ignores case and punctuation, and rejects an ambiguous name."""
 
     def __init__(self, path: Path, columns: Mapping[str, list[str]], lines: Sequence[int] = ()) -> None:
         self.path, self.columns, self.lines = path, dict(columns), lines
-        self._names = {_normalize_name(name): name for name in columns}
+        self._names: dict[str, list[str]] = {}
+        for name in columns:
+            self._names.setdefault(_normalize_name(name), []).append(name)
         self.renamed: list[tuple[str, str]] = []  # the pairs of read_table's `renames` that matched a column
         self.encoding = ""  # of a text file
 
@@ -93,9 +95,16 @@ class Table:
         return _normalize_name(name) in self._names
 
     def __getitem__(self, name: str) -> list[str]:
-        if name not in self:
+        names = self.find_columns(name)
+        if not names:
             raise InputError(f"{self.path}: no column '{name}'; it has {', '.join(self.columns)}")
-        return self.columns[self._names[_normalize_name(name)]]
+        if len(names) > 1:
+            raise InputError(f"{self.path}: two columns are named '{names[0]}' and '{names[1].strip()}'; rename one")
+        return self.columns[names[0]]
+
+    def find_columns(self, name: str) -> list[str]:
+        """Return the keys of `columns` that match `name`. A name that the header repeats has trailing spaces."""
+        return self._names.get(_normalize_name(name), [])
 
     def drop_columns(self, *names: str) -> dict[str, list[str]]:
         keys = set(map(_normalize_name, names))
@@ -234,10 +243,11 @@ def read_table(path: str | Path, required: Sequence[str], renames: Sequence[tupl
         candidates = _iterate_parse_candidates(path)
         for candidate in candidates:
             for cells in _iterate_header_rows(candidate):
-                header, renamed = _rename_columns(cells, renames)
+                header = list(_map_columns(cells, renames))
                 if not _find_missing_columns(required, header):
-                    table = _build_table(path, header, _iterate_data_rows(path, cells, candidate), required)
-                    table.renamed, table.encoding = renamed, candidate.encoding
+                    table = _build_table(path, cells, _iterate_data_rows(path, cells, candidate), required, renames)
+                    table.renamed = [pair for pair in renames if not _find_missing_columns([pair[1]], cells)]
+                    table.encoding = candidate.encoding
                     for other in candidates if candidate.sheet else ():
                         _check_other_sheet(table, candidate.sheet, other, required)
                     return table
@@ -257,7 +267,7 @@ def _iterate_header_rows(candidate: _ParseCandidate) -> Iterator[list[str]]:
 def _check_other_sheet(table: Table, sheet: str, other: _ParseCandidate, required: Sequence[str]) -> None:
     """Reject a later sheet that continues the table: its rows would be ignored."""
     for cells in _iterate_header_rows(other):
-        header, _ = _rename_columns(cells, table.renamed)
+        header = list(_map_columns(cells, table.renamed))
         is_same_header = not _find_missing_columns(required, header) and sum(name in table for name in header) > 1
         if is_same_header and any(any(row) for _, row in other.rows):
             raise InputError(f"{table.path}: sheets '{sheet}' and '{other.sheet}' both hold this table; merge them")
@@ -268,12 +278,22 @@ def _find_missing_columns(required: Sequence[str], cells: list[str]) -> list[str
     return [name for name in required if _normalize_name(name) not in keys]
 
 
-def _rename_columns(cells: list[str], renames: Sequence[tuple[str, str]]) -> tuple[list[str], list[tuple[str, str]]]:
-    """Return the renamed header and the pairs that matched. A column whose name is taken becomes original_X."""
-    applied = [(canonical, source) for canonical, source in renames if not _find_missing_columns([source], cells)]
-    names = {_normalize_name(canonical): f"original_{canonical}" for canonical, _ in applied}
-    names |= {_normalize_name(source): canonical for canonical, source in applied}
-    return [names.get(_normalize_name(cell), cell) for cell in cells], applied
+def _map_columns(header: list[str], renames: Sequence[tuple[str, str]]) -> dict[str, int]:
+    """Return each column's index by its name after `renames`. A column whose name is taken becomes original_X."""
+    keys = list(map(_normalize_name, header))
+    new_names: dict[int, list[str]] = {}
+    for canonical, source in renames:  # among similar names, the exact spelling selects one
+        for index, name in enumerate(header):
+            if name == source or (source not in header and keys[index] == _normalize_name(source)):
+                new_names.setdefault(index, []).append(canonical)
+    displaced = {_normalize_name(name): f"original_{name}" for names in new_names.values() for name in names}
+    indices: dict[str, int] = {}
+    for index, key in enumerate(keys):
+        for name in new_names.get(index, [displaced.get(key, header[index])]) if key else ():
+            while name in indices:
+                name += " "
+            indices[name] = index
+    return indices
 
 
 def _iterate_parse_candidates(path: Path) -> Iterator[_ParseCandidate]:
@@ -304,21 +324,22 @@ def _check_size(path: Path, size: int) -> None:
 def _iterate_delimiters(path: Path, raw: bytes) -> Iterator[_ParseCandidate]:
     if max(raw.count(b"\n"), raw.count(b"\r")) > MAX_LINES:
         raise InputError(f"{path}: longer than the limit of {MAX_LINES:,} lines")
-    # With a sample of one character, the first encoding that decodes every byte is used, without language scoring.
-    encodings = [json.detect_encoding(raw).removesuffix("-sig"), "cp1252"]  # the UTF that the first bytes indicate
-    match = charset_normalizer.from_bytes(
-        raw, steps=1, chunk_size=1, threshold=2, cp_isolation=encodings, preemptive_behaviour=False
-    ).best()
-    if match is None:
-        raise InputError(f"{path}: not text in a known encoding; save it as UTF-8 CSV")
-    text = str(match).replace("\0", "")  # padding
+    text, encoding = _decode_text(path, raw)
     quoted = text.startswith('"')
     for delimiter in ",;\t|":
         # Among unquoted commas, one cell too many is more likely a comma in a value than a row name.
-        yield _ParseCandidate(_split_rows(path, text, delimiter), match.encoding, quoted or delimiter != ",")
+        yield _ParseCandidate(_split_rows(path, text, delimiter), encoding, quoted or delimiter != ",")
     if quoted:  # R's write.table separates by spaces, and leaves the space inside a time unquoted
         text = re.sub(r"(?<!\S)\d{4}-\d\d-\d\d \d\d:[\d:.]+(?!\S)", r'"\g<0>"', text)
-        yield _ParseCandidate(_split_rows(path, text, " "), match.encoding, may_have_row_names=True)
+        yield _ParseCandidate(_split_rows(path, text, " "), encoding, may_have_row_names=True)
+
+
+def _decode_text(path: Path, raw: bytes) -> tuple[str, str]:
+    """Return the text without NUL padding, and its encoding: the UTF that the first bytes indicate, or Windows-1252."""
+    for encoding in (json.detect_encoding(raw), "cp1252"):
+        with suppress(UnicodeDecodeError):
+            return raw.decode(encoding).replace("\0", ""), encoding
+    raise InputError(f"{path}: not text in a known encoding; save it as UTF-8 CSV")
 
 
 def _split_rows(path: Path, text: str, delimiter: str) -> Rows:
@@ -370,6 +391,7 @@ def _iterate_data_rows(path: Path, header: list[str], candidate: _ParseCandidate
     """Yield the rows below the header that hold data. Reject a row that does not fit the header."""
     width = max(i for i, name in enumerate(header, 1) if name)
     unnamed = [i for i, name in enumerate(header) if i and not name]  # pandas and R leave the index column unnamed
+    ignored_counts = Counter[int]()
     row_names = None  # inferred from the first data row
     for line, cells in candidate.rows:
         if cells is MISQUOTED_ROW:
@@ -390,35 +412,37 @@ def _iterate_data_rows(path: Path, header: list[str], candidate: _ParseCandidate
             raise InputError(f"{path}, line {line}: {len(cells)} cells, but the header has {width}; complete the row")
         if any(cells[len(header) :]):
             raise InputError(f"{path}, line {line}: more cells than the header; quote text that holds the separator")
-        for i in unnamed:
-            if i < len(cells) and cells[i]:
-                raise InputError(f"{path}, line {line}: column {i + 1} has values but no name; name it in the header")
+        if unnamed:
+            ignored_counts.update(i for i in unnamed if i < len(cells) and cells[i])
         if candidate.sheet and (uncached := [cell[1:] for cell in cells if cell.startswith(UNCACHED_FORMULA)]):
             hint = "open and save the file in a spreadsheet program"
             raise InputError(f"{path}, sheet '{candidate.sheet}': the formula in {uncached[0]} has no value; {hint}")
         yield line, cells
+    for index, count in ignored_counts.items():
+        print(f"{path}: column {index + 1} has no name, so its {count:,} values are ignored")
 
 
-def _build_table(path: Path, header: list[str], rows: Rows, required: Sequence[str]) -> Table:
-    names = {i: name for i, name in enumerate(header) if _normalize_name(name)}
-    most_common, count = Counter(map(_normalize_name, names.values())).most_common(1)[0]
-    if count > 1:
-        raise InputError(f"{path}: two columns are named '{most_common}'; rename one")
+def _build_table(
+    path: Path, header: list[str], rows: Rows, required: Sequence[str], renames: Sequence[tuple[str, str]]
+) -> Table:
+    indices = _map_columns(header, renames)
+    columns: dict[str, list[str]] = {name: [] for name in indices}
+    for name in [*required, *(canonical for canonical, _ in renames)]:
+        sources = [header[indices[key]] for key in Table(path, columns).find_columns(name)]
+        if len(sources) > 1:
+            raise InputError(f"{path}: two columns, '{sources[0]}' and '{sources[1]}', can be {name}; rename one")
 
     # REDCap, and an SQL outer join, give a patient who has no entry a row with only the id.
-    data_indices = [
-        i for i, name in names.items() if _normalize_name(name) != "patientid" and not REDCAP_COLUMN.fullmatch(name)
-    ]
-    has_patient_id = not _find_missing_columns(["patient_id"], header)
-    skip_id_only_rows = has_patient_id and any(name != "patient_id" for name in required)
-    columns: dict[int, list[str]] = {i: [] for i in names}
+    id_names = Table(path, columns).find_columns("patient_id")
+    data_indices = [i for name, i in indices.items() if name not in id_names and not REDCAP_COLUMN.fullmatch(name)]
+    skip_id_only_rows = id_names and any(name != "patient_id" for name in required)
     lines = []
     for line, cells in rows:
         if not skip_id_only_rows or any(cells[i] not in ("", "NA", "NULL") for i in data_indices):
             lines.append(line)
-            for i, column in columns.items():
-                column.append(cells[i])
-    return Table(path, {name: _clean_cells(name, columns[i]) for i, name in names.items()}, lines)
+            for name, index in indices.items():
+                columns[name].append(cells[index])
+    return Table(path, {name: _clean_cells(name, cells) for name, cells in columns.items()}, lines)
 
 
 def _clean_cells(name: str, cells: list[str]) -> list[str]:

@@ -144,8 +144,8 @@ def test_xlsx(tmp_path):
         (b"patient,hours\n1,2\n", "no column patient_id; .*patient, hours"),
         (b"patient_id,Patient ID\n1,2\n", "two columns"),
         (b"patient_id,age,icu\nA,61,\nB,48\n", "line 3: 2 cells, but the header has 3"),
-        (b"path,patient_id,time,\na,1,0,AP\n", "line 2: column 4 has values but no name"),
-        (b"path,,patient_id\na,AP,1\n", "line 2: column 2 has values but no name"),
+        (b"path,patient_id,\na,1,note,more\n", "line 2: more cells"),
+        (b"patient_id\n\x81\x8d\n", "not text in a known encoding"),
         (b"patient_id,hours\n1,2,5\n", "line 2: more cells"),
         (b'patient_id,note\n1,"open\n2,b\n3,c\n', "quote"),
         (gzip.compress(CLEAN.encode())[:-9], "damaged"),
@@ -198,6 +198,26 @@ def test_renamed_column_displaces_existing_column(tmp_path):
     table = read_table(tmp_path / "t", ["patient_id"], [("patient_id", "mrn"), ("path", "file")])
     assert table.columns == {"original_patient_id": ["1"], "patient_id": ["007"]}
     assert table.renamed == [("patient_id", "mrn")]
+
+
+@pytest.mark.parametrize("text", ["path,patient_id,\na,1,note\nb,2,\nc,3", "path,,patient_id\na,note,1\nb,,2\nc,,3"])
+def test_an_unnamed_column_is_ignored_and_counted(tmp_path, capsys, text):
+    (tmp_path / "t").write_text(text)
+    assert read_table(tmp_path / "t", ["path"]).columns == {"path": list("abc"), "patient_id": list("123")}
+    assert "has no name, so its 1 values are ignored" in capsys.readouterr().out
+
+
+def test_a_repeated_name_is_rejected_only_where_it_is_used(tmp_path):
+    (tmp_path / "t").write_text("path,Notes,Notes,Patient ID,PatientID\na,x,y,1,2\n")
+    table = read_table(tmp_path / "t", ["path"])
+    assert table["path"] == ["a"]
+    with pytest.raises(InputError, match="two columns are named 'Notes' and 'Notes'"):
+        table.filter_rows([True])["notes"]
+    with pytest.raises(InputError, match="two columns, 'Patient ID' and 'PatientID'"):
+        read_table(tmp_path / "t", ["patient_id"])
+    with pytest.raises(InputError, match="two columns, 'Notes' and 'Notes'"):
+        read_table(tmp_path / "t", ["path"], [("view", "Notes")])
+    assert read_table(tmp_path / "t", ["patient_id"], [("patient_id", "PatientID")])["patient_id"] == ["2"]
 
 
 def test_labels():
