@@ -37,7 +37,7 @@ def parse_args(argv: Sequence[str] | None) -> argparse.Namespace:
     source = parser.add_mutually_exclusive_group(required=True)
     scans_help = "a table of path, patient_id, time and any outcomes, or a DICOM directory"
     source.add_argument("--scans", type=Path, help=scans_help)
-    source.add_argument("--dataset", choices=["hannover", "nih", "chexpert", "mimic"], help="a public data set")
+    source.add_argument("--dataset", choices=["ralo", "hannover", "nih", "chexpert", "mimic"], help="a public data set")
     add = parser.add_argument
     add("--events", type=Path, help="a table of patient_id, event and time")
     add("--patients", type=Path, help="a table with a row for each patient or stay: outcomes, and any other columns")
@@ -50,7 +50,8 @@ def parse_args(argv: Sequence[str] | None) -> argparse.Namespace:
     add("--root", type=Path, help="the public data set's directory")
     add("--mimic-iv", type=Path, metavar="DIR", help="MIMIC-IV's directory, which gives --dataset mimic its events")
     add("--out", type=Path, required=True, help="the manifest to write; if it exists, its patients keep their splits")
-    add("--adverse", nargs="+", type=normalize_event_name, default=ADVERSE, metavar="NAME", help="the adverse events")
+    adverse_help = f"the adverse events (default: {' '.join(ADVERSE)}; severe for --dataset ralo)"
+    add("--adverse", nargs="+", type=normalize_event_name, metavar="NAME", help=adverse_help)
     add("--same-day", choices=["exclude", "event-after"], default="exclude", help="for events on a scan's date")
     time_help = f"{', '.join(times.TIME_FORMATS)}, or a strptime pattern. Numeric times always need it"
     add("--time-format", type=times.parse_time_format, help=time_help)
@@ -69,13 +70,15 @@ def parse_args(argv: Sequence[str] | None) -> argparse.Namespace:
         parser.error("--uncertain goes with --dataset chexpert or mimic")
     if args.mimic_iv and args.dataset != "mimic":
         parser.error("--mimic-iv goes with --dataset mimic")
+    args.adverse = list(dict.fromkeys(args.adverse or (["severe"] if args.dataset == "ralo" else ADVERSE)))
     if reserved := {"any", *OTHER_EVENTS, ""} & set(args.adverse):
         parser.error(f"--adverse: '{reserved.pop()}' is reserved; rename that event")
-    args.adverse = list(dict.fromkeys(args.adverse))
     return args
 
 
 def read_dataset(name: str, root: Path, uncertain: float) -> tuple[ScanRecords, dict[str, EventRecords]]:
+    if name == "ralo":
+        return public_data.read_ralo(root)
     if name == "hannover":
         return public_data.read_hannover(root)
     if name == "nih":

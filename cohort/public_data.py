@@ -13,10 +13,11 @@ from cohort import splits
 from cohort.labels import CHEXPERT_FINDINGS, NIH_FINDINGS, is_lateral
 from cohort.timeline import EventRecords, ScanRecords, extract_events, make_missing_times
 from utils.cli import InputError
-from utils.tables import Table, read_table, to_snake_case
-from utils.times import CALENDAR, DAY, HOUR, Times, convert_days, read_times
+from utils.tables import Table, encode_ids, read_table, to_snake_case
+from utils.times import CALENDAR, DAY, HOUR, Times, convert_days, read_times, reduce_by_group
 
 MIMIC_RENAMES = [("patient_id", "subject_id"), ("stay_id", "hadm_id")]  # MIMIC's stay_id column is an ICU stay
+RALO_RENAMES, RALO_EXTENT, SEVERE_EXTENT = [("patient_id", "Subject_ID")], "Total GEOGRAPHIC", 6
 INTUBATION, VENTILATION = "224385", "225792"  # procedure items; the first alone misses most intubations
 
 
@@ -46,6 +47,27 @@ def read_hannover(root: Path) -> tuple[ScanRecords, dict[str, EventRecords]]:
         columns[name] = np.where(known, table.read_numbers(name, out_of_range), np.nan)
     scans = ScanRecords(ids, patients, [f"{root}/png/{name}.png" for name in ids], convert_days(day), columns=columns)
     return scans, events
+
+
+def read_ralo(root: Path) -> tuple[ScanRecords, dict[str, EventRecords]]:
+    """Read RALO. `severe` is a patient's first scan with a mean extent of 6 or more; the last scan ends follow-up."""
+    table = read_table(_find_file(root, "ralo-dataset-metadata.csv*"), ["patient_id", "Exam_DateTime"], RALO_RENAMES)
+    ids, patients = [f"{row}.jpg" for row in range(len(table))], table.read_join_ids("patient_id")
+    totals = [table.replace_columns({name: table.columns[name]}) for name in table.find_columns(RALO_EXTENT)]
+    if len(totals) != 2:
+        raise InputError(f"{table.path}: expected two columns '{RALO_EXTENT}', one for each radiologist")
+    extent_a, extent_b = (total.read_numbers(RALO_EXTENT, required=True) for total in totals)
+    extent, times = (extent_a + extent_b) / 2, read_times(table, "Exam_DateTime")
+    scans = ScanRecords(ids, patients, [f"{root}/CXR_images_scored/{name}" for name in ids], times)
+    scans.columns = dict(view=["AP"] * len(ids), extent=extent, extent_a=extent_a, extent_b=extent_b)
+    scans.findings = {"severe_now": extent >= SEVERE_EXTENT}
+    patient_indices = encode_ids(patients)
+    event_ms = {
+        "severe": reduce_by_group(np.fmin, np.where(extent >= SEVERE_EXTENT, times.ms, np.nan), patient_indices),
+        "censored": reduce_by_group(np.fmax, times.ms, patient_indices),
+    }
+    rows = {name: np.flatnonzero(times.ms == ms) for name, ms in event_ms.items()}
+    return scans, {name: extract_events(table, rows[name], times, by_stay=False) for name in rows}
 
 
 def read_nih(root: Path) -> ScanRecords:

@@ -1,6 +1,7 @@
 """Small directories in the layouts of the public data sets."""
 
 import gzip
+from datetime import datetime, timedelta
 
 from dicom_files import make_pixels
 from helpers import write_rows
@@ -52,4 +53,18 @@ def chexpert(root):
             )
             rows.append({"Path": f"CheXpert-v1.0-small/{path}", "Sex": "Male", "Age": 60} | view | make_findings(i))
         write_rows(root / f"{part}.csv", rows)
+    return root
+
+
+def write_ralo_layout(root, patient_count=30):
+    """Write three scans for each patient, 30 h apart. The last scan of every second patient is severe."""
+    header = "Subject_ID,Exam_DateTime" + ",Total GEOGRAPHIC,Total OPACITY,Notes" * 2
+    lines = ["0,1,2,3,4,geo,opac,7", header]
+    for index in range(3 * patient_count):
+        patient, visit = divmod(index, 3)
+        extent_a, extent_b = [[(1, 2), (5, 6), (5, 7)], [(1, 2), (3, 3), (2, 1)]][patient % 2][visit]
+        time = datetime(2020, 3, 14, 8, 30) + timedelta(hours=30 * visit, minutes=7 * patient)
+        lines.append(f"S{patient},{time:%Y%m%d_%H%M%S}.338,{extent_a},1,,{extent_b},1,rotated")
+        write_image(root / f"CXR_images_scored/{index}.jpg", index)
+    (root / "ralo-dataset-metadata.csv").write_text("\n".join(lines))
     return root

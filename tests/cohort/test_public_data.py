@@ -8,6 +8,9 @@ import pytest
 from export_tables import join_cells
 from helpers import read_rows, run_script, write_rows
 
+from cohort import manifest
+from utils.cli import InputError
+
 
 def prepare_dataset(tmp_path, name, root, *flags):
     run_script("prepare", "--dataset", name, "--root", root, "--out", tmp_path / "m.csv", *flags)
@@ -67,6 +70,36 @@ def test_hannover(real_data, tmp_path, same_day, counts):
     assert {row["intubation_96h"] + row["oxygen_24h"] for row in all_rows} == {""}
     pairs = zip(all_rows, read_rows(real_data / "hannover/data.csv"), strict=True)
     assert {actual["d-dimer_val"] for actual, source in pairs if float(source["d-dimer_offset"] or 0) > 0} == {""}
+
+
+def test_ralo_counts(real_data, tmp_path, capsys):
+    all_rows = prepare_dataset(tmp_path, "ralo", real_data / "ralo")
+    assert (len(all_rows), len({row["patient_id"] for row in all_rows})) == (2373, 522)
+    rows = [row for row in all_rows if row["mip"] == "1"]
+    assert (len(rows), len({row["patient_id"] for row in rows})) == (921, 396)
+    for event in ("severe", "any"):
+        columns = [[row[f"{event}_{hours}h"] for row in rows] for hours in (24, 48, 72, 96)]
+        assert [column.count("1") for column in columns] == [29, 65, 112, 143]
+        assert [len(column) - column.count("") for column in columns] == [604, 556, 525, 501]
+    assert all((tmp_path / row["path"]).exists() for row in all_rows)
+    assert f" {sum(row['any_ever'] == '' for row in rows)} scans censored" in capsys.readouterr().out
+
+
+def test_ralo_event_is_the_first_severe_scan_and_the_last_scan_censors(tmp_path):
+    rows = prepare_dataset(tmp_path, "ralo", public_layouts.write_ralo_layout(tmp_path / "ralo", patient_count=2))
+    assert join_cells(rows, "scan_id", "hours", "extent_a", "extent_b", "extent", "severe_now", "mip") == [
+        "0.jpg 0 1 2 1.5 0 1",
+        "1.jpg 30 5 6 5.5 0 1",
+        "2.jpg 60 5 7 6 1 0",
+        "3.jpg 0 1 2 1.5 0 1",
+        "4.jpg 30 3 3 3 0 1",
+        "5.jpg 60 2 1 1.5 0 1",
+    ]
+    expected = ["0 1 60", "1 1 30", "? ? 0", "0 ? 60", "? ? 30", "? ? 0"]
+    assert join_cells(rows, "severe_48h", "any_ever", "severe_observed_hours") == expected
+    assert all((tmp_path / row["path"]).exists() for row in rows)
+    with pytest.raises(InputError, match="cannot be an input"):
+        manifest.read_task(tmp_path / "m.csv", "sip", None, ["severe_now"], manifest.SplitOptions())
 
 
 def test_nih_first_effusion(real_data, tmp_path):
