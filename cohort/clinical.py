@@ -8,7 +8,16 @@ from typing import Any
 import numpy as np
 
 from utils.cli import InputError
-from utils.tables import BLANK_TOKENS, BOOLEAN_TOKENS, MISSING_TOKENS, NUMBER, Table, find_sentinel, has_boolean_tokens
+from utils.tables import (
+    BLANK_TOKENS,
+    BOOLEAN_TOKENS,
+    MISSING_TOKENS,
+    NUMBER,
+    Table,
+    encode_ids,
+    find_sentinel,
+    has_boolean_tokens,
+)
 
 Column = dict[str, Any]  # plain values, so that model.pt can hold it: `name`, and `categories` or `range`
 SEX_TOKENS = {"m": 1.0, "male": 1.0, "f": 0.0, "female": 0.0}
@@ -25,7 +34,7 @@ def describe_columns(table: Table, names: Sequence[str], train: np.ndarray) -> l
         if _is_categorical(table[name]):
             column["categories"] = _list_categories(table, name, train)
         else:
-            _check_measurements(table, name)
+            check_measurements(table, name)
         values = encode_columns(table, [column])[train]
         if np.isnan(values).all():
             raise InputError(f"{table.path}: no training scan has a usable value for '{name}'; omit that column")
@@ -36,23 +45,25 @@ def describe_columns(table: Table, names: Sequence[str], train: np.ndarray) -> l
 
 
 def _is_categorical(cells: list[str]) -> bool:
-    """A minority of text, such as 'haemolysed', does not make measurements categorical: it raises an error."""
+    """Return whether `cells` are categories. Text among measurements, such as 'not done', does not make them so."""
     known = [cell for cell in map(str.lower, cells) if cell not in MISSING_TOKENS]
-    text_cells = [cell for cell in known if not NUMBER.fullmatch(cell)]
-    if has_boolean_tokens(set(text_cells)) or set(text_cells) <= SEX_TOKENS.keys():
+    texts = {cell for cell in set(known) if not NUMBER.fullmatch(cell)}
+    if has_boolean_tokens(texts) or texts <= SEX_TOKENS.keys():
         return False
-    has_only_digits = all(len(cell) == 1 for cell in set(known) - set(text_cells))  # such as 0, 1, 2+
-    non_bound_count = sum(not NUMBER.fullmatch(BOUND.sub("", cell)) for cell in text_cells)
-    return has_only_digits or non_bound_count > len(known) / 2
+    if all(len(cell) == 1 for cell in set(known) - texts):  # such as 0, 1, 2+
+        return True
+    words = {cell for cell in texts if not NUMBER.fullmatch(BOUND.sub("", cell))}
+    return 2 * sum(cell in words for cell in known) > len(known) and 2 * len(words) >= len(set(known))
 
 
 def _read_measurements(table: Table, name: str) -> np.ndarray:
-    """A value that is given as a bound, such as '> 89', is read as that bound."""
-    numbers = table.convert_column(name, lambda cell: BOUND.sub("", cell))
-    return table.replace_columns({name: numbers}).read_numbers(name, BOOLEAN_TOKENS | SEX_TOKENS)
+    """Return a column's numbers. A value that is given as a bound, such as '> 89', is read as that bound."""
+    numbers = table.replace_columns({name: table.convert_column(name, lambda cell: BOUND.sub("", cell))})
+    hint = "; if it marks a missing value, blank it or list it in --na-values of prepare.py"
+    return numbers.read_numbers(name, BOOLEAN_TOKENS | SEX_TOKENS, hint=hint)
 
 
-def _check_measurements(table: Table, name: str, training_range: Sequence[float] = ()) -> None:
+def check_measurements(table: Table, name: str, training_range: Sequence[float] = ()) -> None:
     """Reject a likely missing-value code, unless it is in `training_range`. Print the number of bounds."""
     values = _read_measurements(table, name)
     code = find_sentinel(np.append(values, training_range))
@@ -89,20 +100,51 @@ def encode_columns(table: Table, columns: Sequence[Column]) -> np.ndarray:
     return np.hstack(parts).astype(np.float32)
 
 
-def check_training_ranges(table: Table, columns: Sequence[Column], rows: np.ndarray, patient_count: int) -> None:
-    """Reject a column that is blank throughout `rows`, or whose values there indicate other units."""
+def check_training_ranges(
+    table: Table, columns: Sequence[Column], rows: np.ndarray, patient_count: int, subject: str = "the model"
+) -> None:
+    """Reject a column that is blank throughout `rows`, or is in other units than those that `subject` was fitted to."""
     for column in columns:
         values = encode_columns(table, [column])[rows, 0]
         known = values[~np.isnan(values)]
         trained = ", ".join(column.get("categories", [])) or "{:g} to {:g}".format(*column["range"])
-        prefix = f"{table.path}: the model was trained with '{column['name']}' in the range {trained}, but here"
-        all_blank_probability = max(column.get("missing", 0), 0.2) ** patient_count
-        if not len(known) and all_blank_probability < 0.01:
-            raise InputError(f"{prefix} no scan has such a value; export that column, or use a model without it")
+        prefix = f"{table.path}: {subject} was trained with '{column['name']}' in the range {trained}, but here"
+        if not len(known) and _is_unlikely_blank(column.get("missing", 0), patient_count):
+            raise InputError(f"{prefix} no scan has such a value; export that column, or omit it from {subject}")
         if "range" in column:
-            _check_measurements(table, column["name"], column["range"])
+            check_measurements(table, column["name"], column["range"])
             if set(known) - {0, 1} and _is_rescaled(known, column["range"], patient_count):
                 raise InputError(f"{prefix} its median is {np.median(known):g}; check the units")
+
+
+def compare_sites(table: Table, columns: Sequence[Column], site_column: str, rows: np.ndarray) -> None:
+    """Reject a column that one site lacks in `rows`, or has in other units than another site or all the others."""
+    patients = encode_ids(table["patient_id"])[rows]
+    sites, site_indices = np.unique(np.array(table[site_column], object)[rows], return_inverse=True)
+    for column in columns:
+        values = encode_columns(table, [column])[rows, 0]
+        known = ~np.isnan(values)
+        masks = {f"{site_column} '{site}'": site_indices == index for index, site in enumerate(sites)}
+        samples = {site: (values[mask & known], len(set(patients[mask & known]))) for site, mask in masks.items()}
+        for site, mask in masks.items():
+            sample, patient_count = samples[site]
+            prefix = f"{table.path}: at {site}, '{column['name']}' has"
+            if not patient_count and _is_unlikely_blank(column["missing"], len(set(patients[mask]))):
+                raise InputError(f"{prefix} no value that the training sites have; export that column, or omit it")
+            references = {"the others": (values[~mask & known], len(set(patients[~mask & known])))} | samples
+            for name, (other, other_count) in references.items() if set(sample) - {0, 1} else ():
+                if other_count < 10:  # too few patients to give a range
+                    continue
+                quartiles, other_quartiles = np.percentile(sample, [25, 75]), np.percentile(other, [25, 75])
+                are_separate = quartiles[0] > other_quartiles[1] or other_quartiles[0] > quartiles[1]
+                if are_separate and _is_rescaled(sample, np.percentile(other, [1, 99]).tolist(), patient_count):
+                    medians = f"a median of {np.median(sample):g}, against {np.median(other):g} at {name}"
+                    raise InputError(f"{prefix} {medians}; check the units")
+
+
+def _is_unlikely_blank(missing_fraction: float, patient_count: int) -> bool:
+    """Return whether chance alone would rarely leave a column blank for all of `patient_count` patients."""
+    return max(missing_fraction, 0.2) ** patient_count < 0.01
 
 
 def _is_rescaled(values: np.ndarray, training_range: Sequence[float], patient_count: int) -> bool:
@@ -122,6 +164,9 @@ def _is_rescaled(values: np.ndarray, training_range: Sequence[float], patient_co
     if min(patient_count, len(values)) < 30:
         return False
     # A conversion factor moves both percentiles, even where the median stays inside the training range.
-    shifts = np.log(np.percentile(values, [1, 99]).clip(1e-30) / [low, high])
+    logs = np.log(values.clip(1e-30))
+    lower, upper = np.percentile(logs, [25, 75])
+    inliers = logs[(logs >= lower - 2 * (upper - lower)) & (logs <= upper + 2 * (upper - lower))]  # Tukey's fences
+    shifts = np.percentile(inliers, [1, 99]) - np.log([low, high])
     limit = np.clip(log_width / 4, np.log(2), np.log(5))  # about 1.2 standard deviations of a log-normal column
     return bool(abs(shifts.mean()) > limit and (shifts * np.sign(shifts.mean()) > 0.75 * limit).all())

@@ -85,6 +85,8 @@ def read_task(
     if np.isnan(y[in_task & (split == "train")]).all():
         raise InputError(f"{path}: no {task} scan in the training split has a known label")
     columns = clinical.describe_columns(table, clinical_names, np.flatnonzero(in_task & (split == "train")))
+    if options.outer_column is not None:
+        clinical.compare_sites(table, columns, options.outer_column, np.flatnonzero(in_task))
     return TaskScans(
         labels,
         columns,

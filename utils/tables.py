@@ -117,6 +117,8 @@ class Table:
         return table
 
     def filter_rows(self, mask: Sequence[bool]) -> "Table":
+        if all(mask):
+            return self
         table = self.replace_columns({name: list(compress(cells, mask)) for name, cells in self.columns.items()})
         table.lines = list(compress(self.lines, mask))
         return table
@@ -179,8 +181,10 @@ class Table:
                 hint = "if a spreadsheet or R changed zeros, case or notation, export ids as text"
                 raise self.make_error(row, name, f"is written '{spellings[normalize_id(text)]}' in {source}; {hint}")
 
-    def read_numbers(self, name: str, value_mapping: Mapping[str, float] = {}, required: bool = False) -> np.ndarray:
-        """Floats with a decimal point or comma; NaN where missing."""
+    def read_numbers(
+        self, name: str, value_mapping: Mapping[str, float] = {}, required: bool = False, hint: str = ""
+    ) -> np.ndarray:
+        """Return floats from text with a decimal point or comma; NaN where missing. `hint` ends the error for text."""
         commas = [cell for cell in dict.fromkeys(self[name]) if "," in cell and NUMBER.fullmatch(cell)]
         if commas:
             like_thousands = all(re.fullmatch(r"[+-]?[1-9]\d{0,2},\d{3}", cell) for cell in commas)
@@ -195,7 +199,7 @@ class Table:
                 return value
             if cell in value_mapping or (cell in MISSING_TOKENS and not required):
                 return value_mapping.get(cell, math.nan)
-            raise ValueError("is not a plain number such as 1040.25" if cell else "is blank")
+            raise ValueError(f"is not a plain number such as 1040.25{hint}" if cell else "is blank")
 
         return np.array(self.convert_column(name, parse_number), np.float64)
 

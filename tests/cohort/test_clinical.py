@@ -60,6 +60,27 @@ def test_a_stray_word_among_measurements_is_rejected():
         describe_cells([4.1, 3.9, "haemolysed"])
 
 
+@pytest.mark.parametrize("text", ["___", "not done"])
+def test_a_majority_of_text_does_not_make_measurements_categorical(text):
+    with pytest.raises(InputError, match=f"x '{text}'.*--na-values"):
+        describe_cells([0.01 * index for index in range(1, 41)] + [text] * 60)
+    assert describe_cells(["north", "south", "12"] * 3)[0]["categories"] == ["12", "north", "south"]
+
+
+@pytest.mark.parametrize("outliers", [[2.02], [0], [2.02, 3.5]])
+def test_an_outlier_is_no_change_of_unit(outliers):
+    columns, values = [{"name": "x", "range": [134, 1790]}], [*np.geomspace(170, 800, 39), *outliers]
+    check_ranges(values, columns)
+    with pytest.raises(InputError, match="check the units"):
+        check_ranges(np.divide(values, 60), columns)
+
+
+def test_a_range_error_names_its_subject():
+    with pytest.raises(InputError, match="the baseline was trained with 'x'.*omit it from the baseline"):
+        columns = [{"name": "x", "range": [20, 90]}]
+        clinical.check_training_ranges(make_table([""] * 9), columns, np.arange(9), 9, subject="the baseline")
+
+
 LOG_NORMALS = {  # median, standard deviation of the logarithm, and the factor to another unit
     "D-dimer": (830, 0.93, 1e-3),
     "CRP": (70, 1.0, 0.1),

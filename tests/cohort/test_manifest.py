@@ -90,6 +90,37 @@ def test_outer_column_tests_each_scan_once_and_keeps_patients_on_one_side(rows, 
         assert (validated == (scans.folds == 3)).all()
 
 
+def read_sites(tmp_path, medians, patient_counts, outer_fold):
+    """Read a manifest with a log-normal `crp` at each site. A median of NaN leaves the site's values missing."""
+    sites = np.repeat(np.arange(len(medians)), patient_counts)
+    values = np.array(medians)[sites] * np.random.default_rng(0).lognormal(size=len(sites))
+    rows = [
+        dict(path=index, patient_id=index, split="train", died=index % 2, site="ABCDEF"[site], crp=values[index])
+        for index, site in enumerate(sites)
+    ]
+    options = manifest.SplitOptions(outer_fold=outer_fold, outer_column="site")
+    return manifest.read_task(write_rows(tmp_path / "m.csv", rows), "sip", ["died"], ["crp"], options)
+
+
+@pytest.mark.parametrize("outer_fold", [0, 3])
+@pytest.mark.parametrize(
+    "medians, message",
+    [
+        ([7, 7, 7, 60, 60, 60], "site '[A-F]', 'crp' has a median.*check the units"),
+        ([7, 7, 7, 7, 7, 700], "site 'F'.*check the units"),
+        ([7, 7, 7, 7, np.nan, 7], "site 'E', 'crp' has no value"),
+    ],
+)
+def test_a_clinical_column_that_differs_between_sites_is_rejected(tmp_path, medians, message, outer_fold):
+    with pytest.raises(InputError, match=message):
+        read_sites(tmp_path, medians, 50, outer_fold)
+
+
+@pytest.mark.parametrize("medians, patient_counts", [([7, 5, 9, 12, 7, 6], [80, 40, 12, 30, 5, 2]), ([7, 7], [55, 5])])
+def test_sites_that_differ_only_in_their_patients_are_accepted(tmp_path, medians, patient_counts):
+    assert read_sites(tmp_path, medians, patient_counts, 0).clinical.shape == (sum(patient_counts), 1)
+
+
 @pytest.mark.parametrize(
     "sites, message",
     [
