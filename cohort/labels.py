@@ -13,7 +13,8 @@ from utils.tables import MISSING_TOKENS, to_snake_case
 ADVERSE = ("icu", "intubation", "mortality")
 OTHER_EVENTS = ("oxygen", "discharge", "censored")
 WINDOWS = {"24h": 24, "48h": 48, "72h": 72, "96h": 96, "ever": np.inf}
-LATERAL = re.compile(r"^l$|(?<![a-z])(ll|rl|[lr]?lat(l|eral)?|swimmers?|(x|cross).?table)(?![a-z])", re.I)
+LATERAL_WORD = r"(chest)?(left|right|[lr]t?)?lat(l|eral)?(left|right|chest)?|ll|rl|swimmers?|(x|cross).?table(lateral)?"
+LATERAL = re.compile(rf"^l$|(?<![a-z])({LATERAL_WORD})(?![a-z])", re.I)
 FRONTAL = re.compile(r"(?<![a-z])(ap|pa|frontal|antero.?posterior|postero.?anterior)(?![a-z])", re.I)
 RADIOGRAPH = re.compile(r"\b(CR|DX|DR|RG|XR|OT|SC|RX|CXR|X.?RAYS?|RADIOGRA\w+)\b", re.I)  # DICOM codes, and words
 OTHER_MODALITIES = "of other modalities"
@@ -26,6 +27,7 @@ EXCLUSION_REASONS = (  # why a scan is not in SIP, in the order in which the rul
     "on the same day as an adverse event, in unknown order",
     "an adverse event has no time",
     "not from the emergency department",
+    "arrived in intensive care ventilated, so may have been intubated before the scan",  # a case of the sixth
 )
 NIH_FINDINGS = (
     "atelectasis cardiomegaly effusion infiltration mass nodule pneumonia pneumothorax consolidation edema "
@@ -91,10 +93,12 @@ def label_scans(
     dead = np.isfinite(timings["mortality"].hours_since_event)
     deteriorated = np.isfinite(timings["any"].hours_since_event)
     ed = np.ones(len(scans.ids), bool) if scans.ed is None else scans.ed
-    rules = [lateral, no_stay, dead, deteriorated, unordered["any"], timings["any"].untimed, ~ed]
+    untimed = timings["any"].untimed
+    ventilated = untimed & events.get("intubation", timeline.make_empty_events()).may_precede
+    rules = [lateral, no_stay, dead, deteriorated, unordered["any"], untimed & ~ventilated, ~ed & ~untimed, ventilated]
     exclusion_reason = np.select(rules, [np.array(reason, object) for reason in EXCLUSION_REASONS], "")
     eligible = ~lateral & ~no_stay & ~dead
-    mip = eligible & ~deteriorated & ~unordered["any"] & ~timings["any"].untimed
+    mip = eligible & ~deteriorated & ~unordered["any"] & ~untimed
     oxygen = timings["oxygen"]
     oxygen_unordered = unordered["oxygen"] | oxygen.untimed
     orp = eligible & ed & ~oxygen_unordered

@@ -11,7 +11,7 @@ import numpy as np
 
 from cohort import splits
 from cohort.labels import CHEXPERT_FINDINGS, NIH_FINDINGS, is_lateral
-from cohort.timeline import EventRecords, ScanRecords, extract_events, make_missing_times
+from cohort.timeline import EventRecords, ScanRecords, extract_events, get_scan_times
 from utils.cli import InputError
 from utils.tables import Table, encode_ids, read_table, to_snake_case
 from utils.times import CALENDAR, DAY, HOUR, Times, convert_days, read_times, reduce_by_group
@@ -184,43 +184,42 @@ def join_mimic_iv(root: Path, scans: ScanRecords) -> dict[str, EventRecords]:
     icu = _read_mimic_table(root, "icu/icustays")
     events = {
         "icu": _extract_mimic_events(icu, "intime", np.ones(len(icu), bool)),
-        "intubation": _read_intubations(_read_mimic_table(root, "icu/procedureevents"), icu),
+        "intubation": _read_intubations(_read_mimic_table(root, "icu/procedureevents"), icu, transfers, scans),
         "mortality": _read_deaths(admissions, died, _read_mimic_table(root, "hosp/patients")),
         "discharge": _extract_mimic_events(admissions, "dischtime", ~died),
     }
     return {name: records for name, records in events.items() if records.patients}
 
 
-def _read_intubations(procedures: Table, icu: Table) -> EventRecords:
-    """Procedures are charted only in intensive care, so a patient who arrives ventilated has no intubation time."""
+def _read_intubations(procedures: Table, icu: Table, transfers: Table, scans: ScanRecords) -> EventRecords:
+    """Return the intubations. Procedures are charted only in intensive care, so one that precedes it is charted late.
+
+    A scan may follow such an intubation, unless the patient went to a ward or PACU after the scan.
+    """
     procedures = procedures.filter_rows([item in (INTUBATION, VENTILATION) for item in procedures["itemid"]])
-    items, admission_ids = procedures["itemid"], procedures["stay_id"]
-    start, arrivals = _read_milliseconds(procedures, "starttime"), defaultdict(list)
-    for admission, arrival in zip(icu["stay_id"], _read_milliseconds(icu, "intime"), strict=True):
-        arrivals[admission].append(arrival)
+    is_unit = [kind in ("admit", "transfer") for kind in transfers["eventtype"]]
+    arrivals, unit_arrivals = _group_times(icu, "intime"), _group_times(transfers.filter_rows(is_unit), "intime")
+    is_intubation = [item == INTUBATION for item in procedures["itemid"]]
+    intubations = _group_times(procedures.filter_rows(is_intubation), "starttime")
 
-    first_rows, first_intubation = dict[str, int](), dict[str, float]()
-    for row in np.argsort(start).tolist():
-        first_rows.setdefault(admission_ids[row], row)
-        if items[row] == INTUBATION:
-            first_intubation.setdefault(admission_ids[row], start[row])
-    arrived_ventilated = [
-        row
-        for admission, row in first_rows.items()
-        if first_intubation.get(admission, np.inf) > start[row] + HOUR
-        and _is_at_arrival(start[row], arrivals[admission])
-    ]
-
-    # The charted time stays as well: it is an upper bound for the scans of an earlier stay.
+    unordered_from = {}  # by admission
+    for admission, starts in _group_times(procedures, "starttime").items():
+        start, icu_times = min(starts), arrivals[admission]
+        is_at_arrival = start < min(icu_times, default=-np.inf) or any(abs(start - ms) <= HOUR for ms in icu_times)
+        if is_at_arrival and min(intubations[admission], default=np.inf) > start + HOUR:
+            ward_times = [ms for ms in unit_arrivals[admission] if ms < start and ms not in icu_times]
+            unordered_from[admission] = max(ward_times, default=-np.inf)
     records = _extract_mimic_events(procedures, "starttime", np.ones(len(procedures), bool))
-    untimed = make_missing_times(len(procedures))
-    records.extend(extract_events(procedures, np.array(arrived_ventilated, int), untimed, by_stay=True))
+    records.may_precede = get_scan_times(scans).ms >= [unordered_from.get(stay, np.inf) for stay in scans.stays or []]
     return records
 
 
-def _is_at_arrival(start: float, arrivals: list[float]) -> bool:
-    """Whether `start` is before the first ICU arrival, or at most an hour after any of them."""
-    return start < min(arrivals, default=-np.inf) or any(abs(start - arrival) <= HOUR for arrival in arrivals)
+def _group_times(table: Table, column: str) -> dict[str, list[float]]:
+    """Return the times in `column` for each admission, in milliseconds."""
+    times = defaultdict(list)
+    for admission, ms in zip(table["stay_id"], _read_milliseconds(table, column), strict=True):
+        times[admission].append(ms)
+    return times
 
 
 def _read_deaths(admissions: Table, died: np.ndarray, patients: Table) -> EventRecords:
@@ -258,8 +257,7 @@ def _find_spanning_rows(
     patient_rows, patients = defaultdict(list), table["patient_id"]
     for row in rows:
         patient_rows[patients[row]].append(row)
-    assert scans.times is not None
-    scan_times = zip(scans.patients, scans.times.ms, strict=True)
+    scan_times = zip(scans.patients, get_scan_times(scans).ms, strict=True)
     return [
         next((row for row in patient_rows[patient] if start[row] <= ms <= end[row]), -1) for patient, ms in scan_times
     ]

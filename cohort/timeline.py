@@ -49,6 +49,7 @@ class EventRecords:
     times: Times  # NaN for an event with no time
     unknown: np.ndarray | bool = False  # for each scan: the source does not record whether such an event follows
     after: np.ndarray | float = np.nan  # for each scan: 1 or 0 where the source states whether it followed the event
+    may_precede: np.ndarray | bool = False  # for each scan: the event was charted late, and may precede the scan
     yes_no: bool = False  # the source is a yes/no column, so an event without a time is assumed to follow the scan
     exhaustive: bool = False  # the source records the end of every stay that has ended
     is_wide_format: bool = False  # the source is a column with a cell for each patient or stay
@@ -201,7 +202,7 @@ def _compute_timing(
     undated = adjacent.untimed & ~is_after
     assumed = undated & (np.isnan(get_scan_times(scans).ms) | records.yes_no) & ~(is_before | is_death)
     untimed_later = undated & (assumed | is_before | is_death)
-    untimed = undated & ~untimed_later
+    untimed = (undated & ~untimed_later) | records.may_precede
     unknown = records.unknown | (adjacent.untimed & is_after)
 
     after_censoring = compute_hours_between(censoring, adjacent.following) > 0

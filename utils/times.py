@@ -30,16 +30,16 @@ TIMESTAMP = re.compile(
       | \d{1,4}(?:st|nd|rd|th)?[-/. ]*[a-z]{3,9}[-/., ]*\d{2,4}(?!\d) # 14MAR2020
       | [a-z]{3,9}[-/. ]*\d\d?(?:st|nd|rd|th)?[-/., ]+\d{2,4}(?!\d))  # March 14, 2020
     (?:(?:[T\s,_]*|\ at\ |(?<=\d{4}):|(?<=[a-z]\d\d):)
-      (?P<hour>\d\d?)[:.h]?(?P<minute>[0-5]\d)(?:[:.]?(?P<second>[0-5]\d(?:[.,]\d+)?|60))?
+      (?P<hour>\d\d?)[:.h]?(?P<minute>[0-5]\d)(?:[:.]?(?P<second>[0-5]\d(?:[.,:]\d+)?|60))?
       \s*(?:(?P<half>[ap])\.?m\.?)?
       \s*(?P<utc>Z|UTC|GMT)?\s*(?:(?P<sign>[+-])(?P<hours>[01]\d):?(?P<minutes>[0-5]\d)?(?:\ [a-z]{3,4})?)?
     )?""",
     re.IGNORECASE | re.VERBOSE,
 )
 TIME_OF_DAY = re.compile(
-    r"(\d\d?[:h]\d\d(:\d\d([.,]\d+)?)?|\d{3,4}|\d{6}(\.\d+)?)( ?([ap]\.?m\.?|z|[+-]\d\d:?\d\d))?", re.I
+    r"(\d\d?[:h]\d\d(:\d\d([.,:]\d+)?)?|\d{3,4}|\d{6}(\.\d+)?)( ?([ap]\.?m\.?|z|[+-]\d\d:?\d\d))?", re.I
 )
-MIDNIGHT_SUFFIX = re.compile(r"[T ](0?0:00[:0.]*|12:00[:0]* AM)$")
+MIDNIGHT_SUFFIX = re.compile(r"[T ](0?0:00[:0.]*|12:00[:0.]* ?AM)$")
 INVALID_TIME_MESSAGE = (
     "is not a date and time of day that can be read; write it like 2020-03-14, 2020-03-14 08:30 or "
     "2020-03-14 08:30+01:00, or give its strptime pattern, as in --time-format '%d.%m.%Y at %Hh%M'"
@@ -176,7 +176,7 @@ def _parse_timestamp(match: re.Match[str] | None, order: str) -> tuple[float, fl
     if not match["hour"]:
         return day.toordinal(), np.nan, np.nan
 
-    hour, second = int(match["hour"]), float((match["second"] or "0").replace(",", "."))
+    hour, second = int(match["hour"]), float(re.sub("[,:]", ".", match["second"] or "0"))
     if match["half"]:
         hour = hour % 12 + (12 if match["half"] in "pP" else 0)
     clock = round(1000 * (3600 * hour + 60 * int(match["minute"]) + second))

@@ -1,5 +1,6 @@
 import csv
 import gzip
+import re
 from collections import Counter
 from datetime import date, datetime, timedelta
 
@@ -9,6 +10,7 @@ from export_tables import join_cells
 from helpers import read_rows, run_script, write_rows
 
 from cohort import manifest
+from cohort.labels import EXCLUSION_REASONS
 from utils.cli import InputError
 
 
@@ -172,7 +174,21 @@ def test_mimic_iv_patient_who_arrives_ventilated_has_no_intubation_time(tmp_path
         "|4,24,225792,2180-01-01 15:00",
     )
     assert join_cells(rows, "mip", "intubation_24h") == ["0 ?", "0 ?", "1 1", "1 1"]
-    assert rows[0]["left_out"] == "an adverse event has no time"
+    assert rows[0]["left_out"] == EXCLUSION_REASONS[-1] and "ventilated" in rows[0]["left_out"]
+
+
+def test_mimic_iv_scan_before_a_ward_transfer_precedes_the_intubation(tmp_path):
+    rows = prepare_mimic_iv_tables(
+        tmp_path,
+        [(1, "2180-01-01 06:55"), (1, "2180-01-02 12:05")],
+        admissions="|1,21,2180-01-01 06:00,2180-01-01 14:00,2180-01-20 12:00,,0",
+        transfers="|1,21,1,ED,2180-01-01 06:00,2180-01-01 14:10|1,21,2,admit,2180-01-01 14:10,2180-01-02 11:20"
+        "|1,21,3,transfer,2180-01-02 11:20,2180-01-02 12:55|1,21,4,transfer,2180-01-02 12:55,2180-01-09 10:00",
+        icu="|1,21,2180-01-02 12:55",
+        procedures="|1,21,225792,2180-01-02 13:00",
+    )
+    assert join_cells(rows, "sip", "mip", "any_24h", "intubation_48h") == ["1 1 0 1", "0 0 ? ?"]
+    assert rows[1]["left_out"] == EXCLUSION_REASONS[-1]
 
 
 def test_mimic_iv_reads_deaths_outside_admissions(tmp_path):
@@ -208,7 +224,9 @@ def test_mimic_iv_demo_matches_reference_implementation(real_data, tmp_path):
             return list(csv.DictReader(file))
 
     admissions = sorted(read_demo_table("hosp/admissions"), key=lambda row: row["admittime"])
-    visits = [row for row in read_demo_table("hosp/transfers") if row["eventtype"] == "ED"]
+    transfers = read_demo_table("hosp/transfers")
+    visits = [row for row in transfers if row["eventtype"] == "ED"]
+    wards = [row for row in transfers if re.match("PACU|Med/Surg|Medicine|Hematology", row["careunit"])]
     procedures = read_demo_table("icu/procedureevents")
     parse_time = datetime.fromisoformat
     stays, intubations = read_demo_table("icu/icustays"), [p for p in procedures if p["itemid"] in ("224385", "225792")]
@@ -229,14 +247,14 @@ def test_mimic_iv_demo_matches_reference_implementation(real_data, tmp_path):
         if row["dod"] and row["subject_id"] not in died_in_hospital
     }
     arrivals, hour = {row["stay_id"]: parse_time(row["intime"]) for row in stays}, timedelta(hours=1)
-    arrived_ventilated = set()
+    arrived_ventilated = {}
     for admission in {row["hadm_id"] for row in intubations}:
         charted = sorted(
             (parse_time(p["starttime"]), p["itemid"], p["stay_id"]) for p in intubations if p["hadm_id"] == admission
         )
         start, _, stay = charted[0]
         if start <= arrivals[stay] + hour and not any(item == "224385" and t <= start + hour for t, item, _ in charted):
-            arrived_ventilated.add(admission)
+            arrived_ventilated[admission] = start
     assert len(arrived_ventilated) == 24
 
     scans = [
@@ -258,17 +276,19 @@ def test_mimic_iv_demo_matches_reference_implementation(real_data, tmp_path):
             assert join_cells([row], "sip", "orp", "mip", "any_ever") == ["0 0 0 ?"]
             continue
         stay = stays[0]["hadm_id"]
+        ward_times = [parse_time(ward["intime"]) for ward in wards if ward["hadm_id"] == stay]
+        is_unordered = stay in arrived_ventilated and not any(time < t < arrived_ventilated[stay] for t in ward_times)
         days_to_death = (death_dates.get(subject, date.max) - time.date()).days
         for name, kind in events.items():
             gaps = [((t - time) / hour, admission) for patient, admission, t in kind if patient == subject]
             gaps = [gap for gap, admission in gaps if gap > 0 and (admission == stay or gap <= 96)]
-            is_blank = stay in arrived_ventilated and name in ("intubation", "any")
+            is_blank = is_unordered and name in ("intubation", "any")
             if name in ("mortality", "any") and 0 <= days_to_death <= 4:
                 gaps, is_blank = [*gaps, 24 * days_to_death], is_blank or days_to_death == 0
             for window, hours in {"24h": 24, "48h": 48, "72h": 72, "96h": 96, "ever": 1e9}.items():
                 assert row[f"{name}_{window}"] == ("" if is_blank else str(int(any(gap <= hours for gap in gaps))))
         eligible = all(t > time for _, admission, t in events["any"] if admission == stay)
-        eligible &= stay not in arrived_ventilated and days_to_death > 0
+        eligible &= not is_unordered and days_to_death > 0
         assert (row["mip"] == "1", row["sip"] == "1", row["oxygen_ever"]) == (eligible, eligible and bool(in_ed), "")
     kinds = Counter(join_cells(rows, "sip", "any_96h"))
     assert min(kinds[kind] for kind in ("1 1", "1 0", "0 1", "0 0", "0 ?")) > 10

@@ -239,7 +239,9 @@ def test_a_scan_with_a_blank_time_keeps_its_ever_labels(tmp_path):
     assert join_cells(rows, "hours", "sip", "icu_24h", "icu_ever", "order_unknown") == expected
 
 
-@pytest.mark.parametrize("view", ["LLAT", "RLAT", "SWIMMERS", "XTABLE", "cross-table"])
+@pytest.mark.parametrize(
+    "view", ["LLAT", "RLAT", "SWIMMERS", "XTABLE", "cross-table", "LEFTLATERAL", "RightLat", "LATERALLEFT"]
+)
 def test_lateral_view_codes(tmp_path, view):
     rows = run_prepare(tmp_path, f"path,patient_id,time,view|a,1,0,{view}|b,1,0,AP Supine", EVENTS + "1,icu,20")
     assert join_cells(rows, "sip", "left_out") == ["0 lateral view", "1 ?"]
