@@ -45,7 +45,7 @@ def parse_args(argv: Sequence[str] | None) -> argparse.Namespace:
     add_list = functools.partial(add, nargs="+", action="extend", default=[])
     column_help = "rename columns, in any table. EVENT=COLUMN:YES/NO lists an outcome's values; :time declares times"
     add_list("--columns", metavar="NAME=COLUMN", help=column_help)
-    add_list("--where", metavar="COLUMN=VALUE[,VALUE]", help="keep only the scans that meet all of these conditions")
+    add_list("--where", metavar="COLUMN=VALUE[,VALUE]", help="conditions that a scan must meet; also !=, <, <=, >, >=")
     add_list("--na-values", metavar="[COLUMN=]VALUE", help="further missing-value codes, such as -1 or age=999")
     add("--root", type=Path, help="the public data set's directory")
     add("--mimic-iv", type=Path, metavar="DIR", help="MIMIC-IV's directory, which gives --dataset mimic its events")

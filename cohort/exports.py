@@ -1,22 +1,22 @@
 """Read a hospital's export: a scans table or a DICOM directory, an events table, and a patients table."""
 
 import re
-import unicodedata
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from itertools import compress
 from pathlib import Path
 
 import numpy as np
 
-from cohort import outcomes, splits, timeline
+from cohort import conditions, outcomes, splits, timeline
 from cohort.labels import ADVERSE, OTHER_EVENTS, OTHER_MODALITIES, is_radiograph_modality, normalize_event_name
 from cohort.manifest import ID_COLUMNS, read_scan_ids
 from cohort.outcomes import ColumnFormats
 from cohort.timeline import EventRecords, ScanRecords
 from utils.cli import InputError
 from utils.tables import MISSING_TOKENS, REDCAP_COLUMN, SENTINELS, Table, read_table, to_snake_case
-from utils.times import join_date_and_time
+from utils.times import Times, join_date_and_time
 
 PARSED_COLUMNS = ("scan_id", "patient_id", "path", "time", "split", "fold", "ed", "stay_id", "view")
 SCAN_COLUMNS = ("scan_id", "path", "time", "hours", "ed")  # in a patients table, these get the prefix patient_
@@ -44,20 +44,24 @@ def read_export(export: Export, adverse: Sequence[str]) -> tuple[ScanRecords, di
     renames, formats = _parse_columns(export.columns, event_names, export.time_format)
     tables, excluded = _open_tables(export, renames)
     _check_renames(tables, renames, event_names)
-    _blank_na_values(list(tables.values()), export.na_values, renames)
+    _apply_na_values(list(tables.values()), export.na_values, renames, event_names)
     scan_table, patient_table = tables["scans"], tables.get("patients")
     if patient_table is not None and export.scans.samefile(patient_table.path):  # its outcomes are read once
         outcome_columns = outcomes.list_outcome_columns(scan_table, event_names)
         scan_table = scan_table.replace_columns(scan_table.drop_columns(*outcome_columns))
 
-    kept = _select_scans(scan_table, patient_table, export.where, renames, excluded)
-    if not all(kept):
-        scan_table = _carry_outcomes(scan_table, kept, event_names).filter_rows(kept)
-    scans = _read_scans(scan_table, export, formats)
+    # An excluded row, such as a CT's, can still record an outcome, or that the event has happened by its time.
+    kept = _select_scans(scan_table, patient_table, export, renames, excluded)
+    scan_table = _copy_outcomes_to_kept_rows(scan_table, kept, event_names) if not all(kept) else scan_table
+    order_columns = outcomes.list_order_columns(scan_table, event_names)
+    order_rows = _find_order_rows(scan_table, kept, order_columns.values())
+    order_table = join_date_and_time(scan_table.filter_rows(order_rows), export.time_format)
+    times, kept = _read_scan_times(order_table, export, formats), list(compress(kept, order_rows))
+    scan_table = order_table.filter_rows(kept)
+    scans = _read_scans(scan_table, export, times.select_rows(np.flatnonzero(kept)))
     scans.excluded = excluded
 
     sources = [outcomes.read_outcomes(scan_table, scans, bool(scans.stays), event_names, formats)]
-    order_columns = outcomes.list_order_columns(scan_table, event_names)
     renamed_outcomes = formats.sources.keys() & outcomes.list_outcome_columns(scan_table, event_names)
     scans.columns = Table(export.scans, scans.columns).drop_columns(*renamed_outcomes, *order_columns.values())
     if "events" in tables:
@@ -66,7 +70,7 @@ def read_export(export: Export, adverse: Sequence[str]) -> tuple[ScanRecords, di
         sources.append(_join_patients(patient_table, scans, scan_table, event_names, formats))
     events = _combine_sources(sources)
     for name, column in order_columns.items():
-        events[name] = outcomes.apply_order_column(scan_table, column, scans, events.get(name))
+        events[name] = outcomes.apply_order_column(order_table, column, times.ms, kept, events.get(name))
 
     has_times = "time" in scan_table or any(np.isfinite(records.times.ms).any() for records in events.values())
     if export.time_format and not has_times:
@@ -88,26 +92,28 @@ def _parse_columns(
     pairs: Sequence[str], event_names: Sequence[str], time_format: str | None
 ) -> tuple[list[tuple[str, str]], ColumnFormats]:
     """Parse --columns into (canonical name, source name) pairs, and the formats that follow a colon."""
-    names: dict[str, str] = {}  # by source name
-    tokens, time_columns = {}, set()
+    sources: dict[str, str] = {}  # by canonical name; a second column of an event is named EVENT=COLUMN
+    renames, tokens, time_columns, event_sources = [], {}, {}, set[str]()
     for pair in dict.fromkeys(pairs):
         name, _, source = pair.partition("=")
         if not name or not source:
             raise InputError(f"--columns {pair}: expected NAME=COLUMN, as in patient_id=mrn")
         is_outcome = normalize_event_name(name) in event_names
-        match = re.fullmatch(r"(.+):(time|([^:/]+)/([^:]*))", source) if is_outcome or name == "time" else None
-        source = match[1] if match else source
-        if is_outcome and name in names.values():
+        match = re.fullmatch(r"(.+):(time|[^:/]+(?=/))(?:/([^:]*))?", source) if is_outcome or name == "time" else None
+        source, yes_text, no_text = match.groups() if match else (source, None, None)
+        if is_outcome and not match and source in event_sources:
+            raise InputError(f"--columns {pair}: '{source}' can have only one event, unless you list each one's values")
+        if is_outcome and name in sources:
             name = f"{name}={source}"
-        if names.setdefault(source, name) != name:
-            raise InputError(f"--columns {pair}: '{source}' already has another name; a column can have only one")
-        if match and match[2] == "time":
-            time_columns.add(name)
-        elif match and is_outcome:
-            yes, no = ([token.strip() for token in text.casefold().split(",")] for text in (match[3], match[4]))
+        event_sources |= {source} if is_outcome else set()
+        sources[name] = source
+        renames.append((name, source))
+        yes, no = ([token.strip() for token in (text or "").casefold().split(",")] for text in (yes_text, no_text))
+        if yes_text == "time":
+            time_columns[name] = no
+        elif yes_text and is_outcome:
             tokens[name] = dict.fromkeys(yes, 1.0) | dict.fromkeys(no, 0.0)
-    renames = [(name, source) for source, name in names.items()]
-    return renames, ColumnFormats(dict(renames), tokens, time_columns, time_format)
+    return renames, ColumnFormats(sources, tokens, time_columns, time_format)
 
 
 def _open_tables(export: Export, renames: Sequence[tuple[str, str]]) -> tuple[dict[str, Table], Counter[str]]:
@@ -116,7 +122,7 @@ def _open_tables(export: Export, renames: Sequence[tuple[str, str]]) -> tuple[di
     if export.scans.is_dir():
         from cohort.image_files import index_dicom_directory  # imported here because it imports torch
 
-        tables["scans"], skipped = index_dicom_directory(export.scans)
+        tables["scans"], skipped, _ = index_dicom_directory(export.scans)
     else:
         tables["scans"] = read_table(export.scans, ["path", "patient_id"], renames)
     if export.events:
@@ -143,95 +149,97 @@ def _find_column(table: Table, name: str, renames: Sequence[tuple[str, str]]) ->
     return next((name for name in names if name in table), None)
 
 
-def _normalize_value(text: str) -> str:
-    """For comparing a flag's value with a cell: -1 matches -1.0, and 'COVID.' matches 'covid'."""
-    return re.sub(r"(?<=\w)([.,]0+|\.)$", "", unicodedata.normalize("NFKC", text).strip().casefold())
-
-
-def _find_matching_cells(cells: list[str], values: Sequence[str]) -> list[bool]:
-    normalized = set(map(_normalize_value, values))
-    matches = {cell for cell in set(cells) if _normalize_value(cell) in normalized}
-    return [cell in matches for cell in cells]
-
-
-def _blank_na_values(tables: Sequence[Table], na_values: Sequence[str], renames: Sequence[tuple[str, str]]) -> None:
-    """Blank the cells that --na-values lists, as VALUE or as COLUMN=VALUE."""
+def _apply_na_values(
+    tables: Sequence[Table], na_values: Sequence[str], renames: Sequence[tuple[str, str]], event_names: Sequence[str]
+) -> None:
+    """Blank the cells that --na-values lists. In an outcome column a blank means no event, so they become unknown."""
     for declaration in na_values:
         name, _, value = declaration.rpartition("=")
         if name:
-            targets = [(table, column) for table in tables if (column := _find_column(table, name, renames))]
+            targets = [(table, key) for table in tables if (key := _find_column(table, name, renames))]
         else:  # 99 or 999 may well be an id
             exempt = ID_COLUMNS if value.isdigit() else ()
             targets = [(table, column) for table in tables for column in table.drop_columns(*exempt)]
         if not targets:
             raise InputError(f"--na-values {declaration}: no table has a column '{name}'")
         for table, column in targets:
-            cells = table[column]
-            if any(mask := _find_matching_cells(cells, [value])):
+            cells = table[column] if name else table.columns[column]
+            if any(mask := conditions.find_matching_cells(cells, [value])):
                 print(f"{table.path}: {sum(mask):,} cells of {column} are {value}, and are read as missing")
-                cells[:] = ["" if matches else cell for cell, matches in zip(cells, mask, strict=True)]
+                missing = "unknown" if outcomes.get_event_name(column) in event_names else ""
+                cells[:] = [missing if matches else cell for cell, matches in zip(cells, mask, strict=True)]
 
 
 def _select_scans(
     table: Table,
     patient_table: Table | None,
-    conditions: Sequence[str],
+    export: Export,
     renames: Sequence[tuple[str, str]],
     excluded: Counter[str],
 ) -> list[bool]:
-    """The mask of radiographs that meet every --where condition. Each other row is added to `excluded` once."""
+    """Return the mask of radiographs that meet every --where condition. Each other row is added to `excluded` once."""
     if not len(table):
         raise InputError(f"{table.path}: a header, but no scans")
     masks = []
-    for condition in conditions:
-        name, separator, text = condition.partition("=")
+    for condition in export.where:
+        name, operator, text = match.groups() if (match := conditions.CONDITION.fullmatch(condition)) else [""] * 3
         source = table if patient_table is None or _find_column(table, name, renames) else patient_table
-        if not separator or not (column := _find_column(source, name, renames)):
+        if not (column := _find_column(source, name, renames)):
             raise InputError(f"--where {condition}: expected COLUMN=VALUE, with a column of --scans or --patients")
-        mask = _find_matching_cells(source[column], [text, *text.split(",")])
-        if not any(mask):
-            examples = ", ".join(repr(cell[:40]) for cell, _ in Counter(source[column]).most_common(5))
-            raise InputError(f"--where {condition}: no row of {source.path} matches; its values include {examples}")
+        if operator in conditions.COMPARISONS:
+            mask = conditions.compare_values(source, column, operator, text.strip(), export.time_format)
+        else:
+            mask = conditions.match_values(source, column, text)
         if source is not table:
             keys, scan_keys = _get_join_keys(source, table)
-            selected = {key for key, matches in zip(keys, mask, strict=True) if matches}
+            selected = set(compress(keys, mask))
             mask = [key in selected for key in scan_keys]
-        masks.append((f"not selected by --where {name}", mask))
+        masks.append((f"not selected by --where {name.strip()}", np.array(mask) ^ (operator == "!=")))
     if "modality" in table:
-        masks.append((OTHER_MODALITIES, table.convert_column("modality", is_radiograph_modality)))
+        masks.append((OTHER_MODALITIES, np.array(table.convert_column("modality", is_radiograph_modality))))
 
     kept = np.ones(len(table), bool)
-    for reason, mask in masks:
-        if count := int((kept & ~np.array(mask)).sum()):
+    for reason, is_selected in masks:
+        if count := int((kept & ~is_selected).sum()):
             excluded[reason] += count
-        kept &= mask
+        kept &= is_selected
     if not kept.any():
         reasons = ", ".join(f"{count:,} {reason}" for reason, count in excluded.items())
         raise InputError(f"{table.path}: every row is excluded ({reasons})")
     return kept.tolist()
 
 
-def _carry_outcomes(table: Table, kept: Sequence[bool], event_names: Sequence[str]) -> Table:
+def _copy_outcomes_to_kept_rows(table: Table, kept: Sequence[bool], event_names: Sequence[str]) -> Table:
     """Copy an outcome that only a patient's excluded rows record, such as a CT's row, to the rows that are kept."""
     keys = timeline.read_stay_keys(table, by_stay="stay_id" in table)
     columns = dict(table.columns)
     for name in outcomes.list_outcome_columns(table, event_names):
         filled = [row for row, cell in enumerate(table[name]) if cell.lower() not in MISSING_TOKENS]
         recorded = {keys[row] for row in filled if kept[row]}
-        carried = {keys[row]: table[name][row] for row in filled if keys[row] not in recorded}
-        columns[name] = [carried.get(key, cell) for key, cell in zip(keys, table[name], strict=True)]
+        copied = {keys[row]: table[name][row] for row in filled if keys[row] not in recorded}
+        columns[name] = [copied.get(key, cell) for key, cell in zip(keys, table[name], strict=True)]
     return table.replace_columns(columns)
 
 
-def _read_scans(table: Table, export: Export, formats: ColumnFormats) -> ScanRecords:
+def _find_order_rows(table: Table, kept: Sequence[bool], order_columns: Iterable[str]) -> list[bool]:
+    """Return the mask of the `kept` rows, and of their patients' other rows that have an after_EVENT value."""
+    patients = set(compress(table["patient_id"], kept))
+    has_value = [[cell.lower() not in MISSING_TOKENS for cell in table[column]] for column in order_columns]
+    return (np.any([kept, *has_value], 0) & [patient in patients for patient in table["patient_id"]]).tolist()
+
+
+def _read_scan_times(table: Table, export: Export, formats: ColumnFormats) -> Times:
+    if "time" not in table:
+        return timeline.make_missing_times(len(table))
+    formats = formats._replace(time_format=None) if export.scans.is_dir() else formats
+    return outcomes.read_time_column(table, "time", formats, SCAN_TIME_SENTINELS)
+
+
+def _read_scans(table: Table, export: Export, times: Times) -> ScanRecords:
     scans = ScanRecords(read_scan_ids(table), table.read_join_ids("patient_id"), table.read_paths(export.image_root))
     scans.from_dicom = export.scans.is_dir()
+    scans.times = None if np.isnan(times.ms).all() else times
     _add_splits_and_folds(scans, table)
-    if "time" in table:
-        formats = formats._replace(time_format=None) if scans.from_dicom else formats
-        table = join_date_and_time(table, formats.time_format)
-        times = outcomes.read_time_column(table, "time", formats, SCAN_TIME_SENTINELS)
-        scans.times = None if np.isnan(times.ms).all() else times
     if "stay_id" in table:
         scans.stays = table.read_join_ids("stay_id")
     if "ed" in table:
@@ -334,10 +342,10 @@ def _join_patients(
 
     scan_columns, reserved = Table(table.path, scans.columns), Table(table.path, dict.fromkeys(SCAN_COLUMNS, []))
     outcome_columns = outcomes.list_outcome_columns(table, event_names)
-    for name in table.drop_columns("patient_id", "stay_id", "split", "fold", *outcome_columns):
-        values = _merge_column(table, name, keys)
+    for name, cells in table.drop_columns("patient_id", "stay_id", "split", "fold", *outcome_columns).items():
+        values = _merge_column(table.replace_columns({"patient_id": table["patient_id"], name: cells}), name, keys)
         joined = [values.get(key, "") for key in scan_keys]
-        if name not in scan_columns or scan_columns[name] != joined:
+        if all(scan_columns.columns[key] != joined for key in scan_columns.find_columns(name)):
             scans.columns[f"patient_{name}" if name in scan_columns or name in reserved else name] = joined
     return outcomes.read_outcomes(table, scans, "stay_id" in table and bool(scans.stays), event_names, formats)
 

@@ -4,7 +4,7 @@ import os
 import re
 import warnings
 from collections import Counter, defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from datetime import date, timedelta
 from pathlib import Path
 from typing import Any
@@ -15,13 +15,15 @@ from tqdm import tqdm
 import data
 from cohort.labels import OTHER_MODALITIES, is_lateral, is_radiograph_modality
 from utils.cli import InputError
-from utils.tables import Table
+from utils.tables import Table, to_snake_case
 
 SUFFIXES = (".jpg", ".jpeg", ".png", ".tif", ".tiff", ".bmp", ".jp2", ".webp")
-CHEST = re.compile(r"CHEST|TH?[OÓ]RA(X|CE|CIC STRUCTURE)|LUNG|PULM|HEART|CXR")
-OTHER_PARTS = re.compile(
-    r"\b(ABD|ABDOMEN|KUB|PELVIS|HIP|FEMUR|KNEE|TIBIA|LEG|ANKLE|FOOT|TOE|SHOULDER|CLAVICLE|HUMERUS|ELBOW|FOREARM"
-    r"|WRIST|HAND|FINGER|EXTREMITY|SKULL|NECK|[CTL]?SPINE)S?\b"
+CHEST = re.compile(r"CHEST|RAX|TORACE|THORACIC STRUCTURE|PECHO|LUNG|PULM|HEART|CXR")  # THORAX, TÒRAX and T?RAX
+OTHER_PARTS = re.compile(  # DICOM's terms, then the most common ones in Spanish, German and French
+    r"\b(ABD|ABDOM\w+|KUB|PELVIS|HIP|FEMUR|THIGH|KNEE|PATELLA|TIBIA|FIBULA|LEG|CALF|ANKLE|CALCANEUS|FOOT|FEET|TOE"
+    r"|SHOULDER|SCAPULA|CLAVICLE|HUMERUS|ELBOW|(FORE)?ARM|RADIUS|ULNA|WRIST|HAND|FINGER|THUMB|EXTREMITY|\w*JOINT"
+    r"|SKULL|HEAD|BRAIN|FACE|JAW|MANDIBLE|MAXILLA|ORBIT|SINUS|NECK|[CTLS]*SPINE|SACRUM|COCCYX|BREAST|KIDNEY|BLADDER"
+    r"|COLUMNA|CADERA|RODILLA|TOBILLO|PIE|HOMBRO|CODO|MANO|CRANEO|[HBL]WS|BECKEN|KNIE|SCHULTER|RACHIS|BASSIN|GENOU)S?\b"
 )
 SCREENSHOT = re.compile(r"SCREEN ?(SAVE|SHOT|CAP)|(?<!LOW )DOSE|REPORT|DOCUMENT|(EXAM|PATIENT) PROTOCOL")
 NOT_IMAGES = "not images"
@@ -123,24 +125,34 @@ def _get_skip_reason(header: Any) -> str:
         return "unprocessed images"
     if re.search(r"OBLIQUE|^[LR][ALP]O$", _join_fields(header, "ViewPosition", "ViewCodeSequence")):
         return "oblique views"
-    part = _join_fields(header, "BodyPartExamined", "AnatomicRegionSequence")
-    if part not in ("", "UNKNOWN", "OTHER", "NONE"):
-        return "" if CHEST.search(part) else "of other body parts"
-    for description in (_join_fields(header, "SeriesDescription"), _join_fields(header, "StudyDescription")):
-        if CHEST.search(description):
+    for names in (["BodyPartExamined", "AnatomicRegionSequence"], ["SeriesDescription"], ["StudyDescription"]):
+        if CHEST.search(text := _join_fields(header, *names)):
             break
-        if OTHER_PARTS.search(description):
+        if OTHER_PARTS.search(text):
             return "of other body parts"
     return ""
 
 
-def read_dicom_table(directory: Path) -> Table:
-    return index_dicom_directory(directory)[0]
+def read_dicom_table(
+    directory: Path, columns: Sequence[str] = (), skip_invalid: bool = False
+) -> tuple[Table, list[str]]:
+    """Return a scans table from DICOM headers, with those of `columns` that are an age or a sex, and the messages.
+
+    With `skip_invalid`, a file with an invalid header is skipped, and has a message of the form 'PATH: reason'.
+    """
+    table, _, errors = index_dicom_directory(directory, columns, skip_invalid)
+    return table, errors
 
 
-def index_dicom_directory(directory: Path) -> tuple[Table, Counter[str]]:
-    """Return a scans table from the DICOM headers, and the number of skipped files by reason."""
-    paths, skipped = find_images(directory)
+def index_dicom_directory(
+    directory: Path, clinical_names: Sequence[str] = (), skip_invalid: bool = False
+) -> tuple[Table, Counter[str], list[str]]:
+    """Return the table of `read_dicom_table`, the number of other files by reason, and the invalid files' messages."""
+    root = directory if directory.is_dir() else directory.parent  # one file is a table of one row
+    paths, skipped = find_images(directory) if directory.is_dir() else ([str(directory)], Counter[str]())
+    readers = {"age": _get_age, "sex": _get_sex, "gender": _get_sex}
+    fields = {name: to_snake_case(name).removeprefix("patient").strip("_") for name in clinical_names}
+    fields = {name: field for name, field in fields.items() if field in readers}
     rows, errors = [], []
     issuers: dict[str, dict[str, str]] = defaultdict(dict)  # for each patient id, one file of each issuer
     for path in tqdm(paths, "headers", leave=False, disable=None):
@@ -151,31 +163,47 @@ def index_dicom_directory(directory: Path) -> tuple[Table, Counter[str]]:
             with warnings.catch_warnings(action="ignore"):  # they can quote header fields
                 header = data.read_dicom_header(path)
                 patient, time, view = _get_text(header, "PatientID"), _get_time(header), _get_view(header)
+                values = [readers[field](header) for field in fields.values()]
                 if issuer := _get_text(header, "IssuerOfPatientID").casefold():
                     issuers[patient][issuer] = path
             if not patient:
                 raise InputError("no readable PatientID")
-            rows.append((os.path.relpath(path, directory), os.path.abspath(path), patient, time, view))
+            rows.append((os.path.relpath(path, root), os.path.abspath(path), patient, time, view, *values))
         except Exception as error:  # pydicom raises many exception types, whose messages can quote header fields
             errors.append(f"{path}: {error if isinstance(error, InputError) else 'no readable PatientID or date'}")
-    if errors or not rows:
+    if not rows or (errors and not skip_invalid):
         listed = "\n  ".join(errors or ["no DICOM images"])
-        raise InputError(f"{directory}: remove these files, or give --scans a table instead:\n  {listed}")
+        raise InputError(f"{directory}: remove these files, or give a table in place of the directory:\n  {listed}")
     for files in issuers.values():
         if len(files) > 1:
             raise InputError(
                 f"{' and '.join(files.values())} have one PatientID under different IssuerOfPatientID, so they may "
-                "be different people; give --scans a table with an id for each person"
+                "be different people; give a table with an id for each person"
             )
     print(f"{len(rows):,} DICOM images in {directory}; {describe_skipped_files(skipped)}")
-    columns = {name: [row[i] for row in rows] for i, name in enumerate(COLUMNS)}
+    columns = {name: [row[i] for row in rows] for i, name in enumerate([*COLUMNS, *fields])}
     if any(len(time) > 8 and not UTC_OFFSET.search(time) for time in columns["time"]):  # use the local clock for all
         columns["time"] = [UTC_OFFSET.sub("", time) for time in columns["time"]]
-    return Table(directory, columns), skipped
+    return Table(directory, columns), skipped, errors
 
 
 def _get_text(header: Any, name: str) -> str:
     return str(header.get(name) or "").strip()
+
+
+def _get_age(header: Any) -> str:
+    """Return whole years from PatientAge, such as 061Y, or else from the birth date; '' if neither gives them."""
+    age = re.fullmatch(r"(\d{1,3}) ?([DWMY]?)", _get_text(header, "PatientAge").upper())
+    if age and int(age[1]):  # de-identification writes 000Y
+        return str(int(age[1]) // {"D": 365, "W": 52, "M": 12}.get(age[2], 1))
+    birth, day = re.sub(r"\D", "", _get_text(header, "PatientBirthDate")), _get_time(header)[:8]
+    is_valid = len(birth) == 8 and "19010101" < birth <= day  # earlier dates are placeholders
+    return str((int(day) - int(birth)) // 10000) if is_valid else ""
+
+
+def _get_sex(header: Any) -> str:
+    sex = _get_text(header, "PatientSex").upper()
+    return sex[0] if sex in ("M", "F", "MALE", "FEMALE") else ""
 
 
 def _get_view(header: Any) -> str:

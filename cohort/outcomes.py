@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from cohort import timeline
+from cohort import conditions, timeline
 from cohort.labels import normalize_event_name
 from cohort.timeline import EventRecords, ScanRecords
 from utils.cli import InputError
@@ -34,7 +34,7 @@ class ColumnFormats(NamedTuple):
 
     sources: Mapping[str, str]  # the name in the file, for messages
     tokens: Mapping[str, Mapping[str, float]]  # from NAME=COLUMN:YES/NO: lower-case tokens to 1 and 0
-    time_columns: set[str]  # from NAME=COLUMN:time: every number is a time, and none is a code
+    time_columns: Mapping[str, Sequence[str]]  # from NAME=COLUMN:time[/NO]: the values for no; others are times
     time_format: str | None
 
     def format_flag(self, column: str, suffix: str) -> str:
@@ -86,13 +86,23 @@ def read_outcomes(
     group = encode_ids(keys)
 
     events = {}
-    for name, parsed_columns in columns.items():
-        rows, times, unknown = _merge_cells(table, parsed_columns, group)
+    merged = {name: _merge_cells(table, parsed_columns, group) for name, parsed_columns in columns.items()}
+    for name, (rows, times, unknown) in merged.items():
+        if name == "mortality" and "discharge" in merged and np.isnan(times.ms).all():
+            times = _select_latest_times(merged["discharge"][1], group)  # a yes or no is the status at discharge
         records = events[name] = timeline.extract_events(table, rows, times, by_stay)
         records.unknown = np.append(unknown, True)[scan_rows]  # row -1: the patient has no row
-        records.yes_no = any(column.times is None for column in parsed_columns)
+        records.yes_no = any(column.times is None for column in columns[name])
         records.is_wide_format = records.exhaustive = True
     return events
+
+
+def _select_latest_times(times: Times, group: np.ndarray) -> Times:
+    """Return for each row the latest time in its group."""
+    is_latest = times.ms == reduce_by_group(np.fmax, times.ms, group)
+    return times.select_rows(
+        reduce_by_group(np.fmax, np.where(is_latest, np.arange(len(group)), -1), group).astype(int)
+    )
 
 
 def _parse_column(table: Table, column: str, formats: ColumnFormats, scans_have_times: bool) -> _ParsedColumn:
@@ -106,7 +116,10 @@ def _parse_column(table: Table, column: str, formats: ColumnFormats, scans_have_
     # Among times, "yes" is an event with no time, and "no" is no event.
     flags = np.array([BOOLEAN_TOKENS.get(cell.casefold(), np.nan) for cell in table[column]])
     unknown = np.array([cell.casefold() in UNKNOWN_TOKENS for cell in table[column]])
-    time_cells = ["" if cell.casefold() in BOOLEAN_TOKENS else cell for cell in table[column]]
+    is_time_cell = np.isnan(flags)
+    if no_values := formats.time_columns.get(column):
+        is_time_cell &= np.logical_not(conditions.find_matching_cells(table[column], no_values))
+    time_cells = [cell if is_kept else "" for cell, is_kept in zip(table[column], is_time_cell, strict=True)]
     table = table.replace_columns({column: time_cells})
     if column not in formats.time_columns:
         _check_status_codes(table, column, formats, scans_have_times)
@@ -144,12 +157,12 @@ def _check_status_codes(table: Table, column: str, formats: ColumnFormats, scans
     hint = f"pass {formats.format_flag(column, 'YES/NO')} with the codes for yes and no, or list codes in --na-values"
     if not scans_have_times:
         raise table.make_error(row, column, f"is not yes or no, and the scans have no times; {hint}")
-    if get_event_name(column) not in STAY_EVENTS and _looks_like_codes(values):
+    if get_event_name(column) not in STAY_EVENTS and _is_status_code_column(values):
         message = f"may be a status code; {hint}. If it is a time, pass {formats.format_flag(column, 'time')}"
         raise table.make_error(row, column, message)
 
 
-def _looks_like_codes(values: np.ndarray) -> bool:
+def _is_status_code_column(values: np.ndarray) -> bool:
     """A few single digits, such as 1 for alive and 2 for dead; or a time for every patient, with 0 for no event."""
     distinct = set(values[~np.isnan(values)].tolist()) - set(SENTINELS)
     has_no_blank = not np.isnan(values).any()
@@ -168,6 +181,7 @@ def read_time_column(table: Table, column: str, formats: ColumnFormats, sentinel
         if (code := find_sentinel(values, sentinels)) is not None:
             source = formats.sources.get(column, column)
             hint = f"pass --na-values '{source}={code}', or {formats.format_flag(column, 'time')} if it is a time"
+            hint += "" if column == "time" else f", or {formats.format_flag(column, f'time/{code}')} for no event"
             raise table.make_error(int((values == code).argmax()), column, f"looks like a missing-value code; {hint}")
     return times
 
@@ -208,22 +222,29 @@ def make_conflict_error(table: Table, column: str, row: int, other_row: int) -> 
     return table.make_error(row, column, message)
 
 
-def apply_order_column(table: Table, column: str, scans: ScanRecords, records: EventRecords | None) -> EventRecords:
-    """Add the scans table's after_EVENT column to the event's records. A yes also implies that the event happened."""
+def apply_order_column(
+    table: Table, column: str, ms: np.ndarray, is_scan: Sequence[bool], records: EventRecords | None
+) -> EventRecords:
+    """Add an after_EVENT column to the event's records. A yes also implies that the event happened.
+
+    `ms` is each row's time. The rows outside `is_scan` are excluded from the manifest, but still order the others.
+    """
+    by_stay = "stay_id" in table
     if records is None:
-        records = replace(timeline.make_empty_events(), stays=[] if scans.stays else None, unknown=True, yes_no=True)
-    after, ms = table.read_flags(column), timeline.get_scan_times(scans).ms
-    group = encode_ids(timeline.get_stay_keys(scans.patients, scans.stays))
+        records = replace(timeline.make_empty_events(), stays=[] if by_stay else None, unknown=True, yes_no=True)
+    after, group = table.read_flags(column), encode_ids(timeline.read_stay_keys(table, by_stay))
     stated = after == 1
     after[ms > reduce_by_group(np.fmin, np.where(stated, ms, np.nan), group)] = 1  # in_icu is no again afterwards
     after[np.isnan(after) & (ms < reduce_by_group(np.fmax, np.where(after == 0, ms, np.nan), group))] = 0
 
     event_keys = set(timeline.get_event_keys(records))
-    unrecorded = stated & [key not in event_keys for key in timeline.get_scan_keys(scans, records)]
-    if (conflicts := unrecorded & np.logical_not(records.unknown)).any():
+    keys = timeline.read_stay_keys(table, records.stays is not None)
+    unrecorded = stated & [key not in event_keys for key in keys]
+    known_groups = group[is_scan][~np.broadcast_to(records.unknown, sum(is_scan))]
+    if (conflicts := unrecorded & np.isin(group, known_groups)).any():
         message = f"contradicts {records.source}, where this patient has no such event"
         raise table.make_error(int(conflicts.argmax()), column, message)
     missing_times = timeline.make_missing_times(len(table))
-    records.extend(timeline.extract_events(table, np.flatnonzero(unrecorded), missing_times, bool(scans.stays)))
-    records.unknown, records.after = records.unknown & ~np.isin(group, group[stated]), after
+    records.extend(timeline.extract_events(table, np.flatnonzero(unrecorded), missing_times, by_stay))
+    records.unknown, records.after = records.unknown & ~np.isin(group[is_scan], group[stated]), after[is_scan]
     return records

@@ -1,3 +1,5 @@
+import re
+
 import pytest
 from export_tables import EVENTS, SCANS, join_cells, run_prepare
 from helpers import get_error_message, read_rows, run_script, write_rows
@@ -79,6 +81,7 @@ def test_conflicting_patient_columns_get_a_prefix(tmp_path):
         ("patient_id,age|1,50", ["icu=to_icu"], "no table that can hold icu has a column 'to_icu'"),
         ("patient_id,age|1,50", ["time=when"], "has a column 'when'"),
         ("patient_id,bad|1,Y", ["icu=bad", "death=bad"], "can have only one"),
+        ("patient_id,icu,ICU|1,Y,N|2,N,N", [], "two columns are named 'icu' and 'ICU'"),
         ("patient_id,age|1,50", ["age"], "expected NAME=COLUMN"),
     ],
 )
@@ -150,6 +153,11 @@ def test_where_takes_several_conditions_from_either_table(tmp_path):
     [
         ("--where site=north", "with a column of --scans or --patients"),
         ("--where patient_id=9", "its values include '1', '2'"),
+        ("--where patient_id=1,9", "matches patient_id '9'"),
+        ("--where patient_id!=9", "matches patient_id '9'"),
+        ("--where patient_id>a", "expected a number"),
+        ("--where path>1", "line 2: path 'a' is not a plain number"),
+        ("--where path", "expected COLUMN=VALUE"),
         ("--na-values ph=-1", "no table has a column 'ph'"),
         ("--time-format days", "--columns time=COLUMN"),
         ("--same-day event-after", "need events"),
@@ -157,6 +165,62 @@ def test_where_takes_several_conditions_from_either_table(tmp_path):
 )
 def test_a_flag_that_cannot_apply_is_rejected(tmp_path, flags, message):
     assert message in run_prepare(tmp_path, UNTIMED_SCANS, None, *flags.split(), runner=get_error_message)
+
+
+WHERE_SCANS = (
+    'path,patient_id,view,age,site,BMI>30,taken|a,1,AP,64,"General Hospital, Bonn",Y,2020-03-14 08:00'
+    "|b,2,L,65,Italy,N,2020-03-15 09:00|c,3,,70.5,Bonn,N,2020-03-16 10:00|d,4,PA,,Italy,Y,"
+)
+
+
+@pytest.mark.parametrize(
+    "condition, expected",
+    [
+        ("view!=L", "acd"),
+        ("view != l,AP", "cd"),
+        ("view=", "c"),
+        ("age>=65", "bc"),
+        ("age>65", "c"),
+        ("age <= 65", "ab"),
+        ("age<65", "a"),
+        ("BMI>30=Y", "ad"),
+        ("taken<=2020-03-15", "ab"),
+        ("taken>2020-03-15 08:30", "bc"),
+        ("site=General Hospital, Bonn", "a"),
+        ('site="General Hospital, Bonn",Italy', "abd"),
+        ("crp>5", "b"),
+        ("pcr!=negative", "acd"),
+    ],
+)
+def test_where_operators(tmp_path, condition, expected):
+    patients = "patient_id,crp,pcr|1,4,positive|2,40,negative|2,,|3,,"
+    rows = run_prepare(tmp_path, WHERE_SCANS, None, "--where", condition, patients=patients)
+    assert "".join(join_cells(rows, "path")) == expected
+
+
+@pytest.mark.parametrize(
+    "condition, message",
+    [("site=General Hospital, Bonn,Italy", "'General Hospital'.*double quotes"), ("age>=65", "missing-value code")],
+)
+def test_an_ambiguous_condition_is_rejected(tmp_path, condition, message):
+    scans = WHERE_SCANS + "|e,5,AP,999,Italy,N,"
+    assert re.search(message, run_prepare(tmp_path, scans, None, "--where", condition, runner=get_error_message))
+
+
+def test_one_column_can_have_two_names(tmp_path):
+    flags = "--columns path=file patient_id=file icu=status:icu/home,dead death=status:dead/home,icu".split()
+    rows = run_prepare(tmp_path, "file,status|a.png,icu|b.png,dead", None, *flags)
+    assert join_cells(rows, "path", "patient_id", "icu_ever", "mortality_ever") == [
+        "a.png a.png 1 0",
+        "b.png b.png 0 1",
+    ]
+
+
+def test_unused_columns_with_one_name_pass_through(tmp_path):
+    scans, patients = "path,mrn,Patient ID,PatientID,note,note|a,1,x,y,p,n.d.", "mrn,note,lab,lab|1,q,5,6"
+    run_prepare(tmp_path, scans, None, "--columns", "patient_id=mrn", "--na-values", "n.d.", patients=patients)
+    table = read_table(tmp_path / "m.csv", ["path", "patient_id"])
+    assert [cells[0] for cells in table.columns.values()][-7:] == ["x", "y", "p", "", "q", "5", "6"]
 
 
 def test_na_values_are_blanked_in_the_manifest(tmp_path):

@@ -28,12 +28,15 @@ CHEST_HEADERS = [
     dict(BodyPartExamined="PORT CHEST", PresentationIntentType="FOR PRESENTATION", Modality="DX"),
     dict(BodyPartExamined="THORAX", StudyDescription="Knee"),
     dict(AnatomicRegionSequence=make_code_sequence("Thoracic structure")),
+    dict(SpecificCharacterSet="ISO_IR 100", SeriesDescription="Tòrax AP", StudyDescription="Abdomen"),
+    *(dict(BodyPartExamined=part) for part in ("TÒRAX", "T?RAX", "Pecho", "PORTABLE", "BRUSTKORB")),
     dict(SeriesDescription="Low dose chest and abdomen"),
     dict(SeriesDescription="Chest AP", StudyDescription="Trauma: pelvis"),
     dict(SOPClassUID=uid.SecondaryCaptureImageStorage, ImageType=["DERIVED", "SECONDARY"], Modality="OT"),
 ]
 SKIPPED_HEADERS = [
-    ("of other body parts", dict(BodyPartExamined="KNEE")),
+    *(("of other body parts", dict(BodyPartExamined=part)) for part in ("KNEE", "LSSPINE", "ABDOMENPELVIS", "Rodilla")),
+    ("of other body parts", dict(BodyPartExamined="PORTABLE", SeriesDescription="Abdomen")),
     ("of other body parts", dict(AnatomicRegionSequence=make_code_sequence("Thoracic spine"))),
     ("of other body parts", dict(SeriesDescription="XR_left_wrist")),
     ("of other body parts", dict(SeriesDescription="AP", StudyDescription="Both hips")),
@@ -46,19 +49,21 @@ SKIPPED_HEADERS = [
 ]
 
 
+@pytest.mark.filterwarnings("ignore:Invalid value for VR")
 @pytest.mark.parametrize("fields", CHEST_HEADERS, ids=str)
 def test_read_dicom_table_lists_chest_images(fields, tmp_path):
     path = write_dicom(tmp_path / "IM1", **fields)
     row = dict(scan_id="IM1", path=str(path), patient_id="007", time="202003140830", view="")
-    assert read_dicom_table(tmp_path).columns == {name: [value] for name, value in row.items()}
+    assert read_dicom_table(tmp_path)[0].columns == {name: [value] for name, value in row.items()}
 
 
+@pytest.mark.filterwarnings("ignore:Invalid value for VR")
 @pytest.mark.parametrize(("reason", "fields"), SKIPPED_HEADERS, ids=str)
 def test_non_chest_dicom_is_skipped_and_counted(reason, fields, tmp_path, capsys):
     write_dicom(tmp_path / "a", **fields)
     chest = write_dicom(tmp_path / "b")
     assert find_images(tmp_path) == ([str(chest)], {reason: 1})
-    assert read_dicom_table(tmp_path)["scan_id"] == ["b"]
+    assert read_dicom_table(tmp_path)[0]["scan_id"] == ["b"]
     assert f"skipped (1 {reason})" in capsys.readouterr().out
 
 
@@ -66,7 +71,7 @@ def test_duplicate_instances_and_non_dicom_images_are_counted(tmp_path, capsys):
     shutil.copy(write_dicom(tmp_path / "a"), tmp_path / "b")
     shutil.copy(tmp_path / "a", tmp_path / "c")
     Image.fromarray(make_pixels()).save(tmp_path / "preview.jpg")
-    assert read_dicom_table(tmp_path)["scan_id"] == ["a"]
+    assert read_dicom_table(tmp_path)[0]["scan_id"] == ["a"]
     assert "3 other files skipped (2 second copies, 1 images that are not DICOM)" in capsys.readouterr().out
 
 
@@ -85,7 +90,7 @@ def test_duplicate_instances_and_non_dicom_images_are_counted(tmp_path, capsys):
 )
 def test_lateral_views_are_kept_and_marked(fields, view, tmp_path):
     write_dicom(tmp_path / "a", **fields)
-    views = read_dicom_table(tmp_path)["view"]
+    views = read_dicom_table(tmp_path)[0]["view"]
     assert views == [view] and is_lateral(views).tolist() == [view.startswith("L")]
 
 
@@ -103,14 +108,14 @@ def test_lateral_views_are_kept_and_marked(fields, view, tmp_path):
 )
 def test_dicom_time_skips_placeholders(fields, time, tmp_path):
     write_dicom(tmp_path / "a", **fields)
-    assert read_dicom_table(tmp_path)["time"] == [time]
+    assert read_dicom_table(tmp_path)[0]["time"] == [time]
 
 
 def test_one_patient_id_under_two_issuers_is_rejected(tmp_path):
     write_dicom(tmp_path / "a", IssuerOfPatientID="NORTH")
     write_dicom(tmp_path / "b")
     write_dicom(tmp_path / "c", IssuerOfPatientID="SOUTH", PatientID="008")
-    assert read_dicom_table(tmp_path)["patient_id"] == ["007", "007", "008"]
+    assert read_dicom_table(tmp_path)[0]["patient_id"] == ["007", "007", "008"]
     write_dicom(tmp_path / "d", IssuerOfPatientID="SOUTH")
     with pytest.raises(InputError, match="/a and .*/d have one PatientID under different IssuerOfPatientID"):
         read_dicom_table(tmp_path)
@@ -124,6 +129,36 @@ def test_read_dicom_table_rejects_incomplete_headers(tmp_path):
     write_dicom(tmp_path / "b", AcquisitionDate="20100101")
     with pytest.raises(InputError, match="a: no readable PatientID\n.*b: AcquisitionDate and StudyDate differ"):
         read_dicom_table(tmp_path)
+
+
+def test_an_invalid_header_is_skipped_only_on_request(tmp_path):
+    write_dicom(tmp_path / "a")
+    invalid = write_dicom(tmp_path / "b", AcquisitionDate="20100101")
+    table, messages = read_dicom_table(tmp_path, skip_invalid=True)
+    assert table["scan_id"] == ["a"]
+    assert messages == [f"{invalid}: AcquisitionDate and StudyDate differ by more than 2 days"]
+    with pytest.raises(InputError) as error:
+        read_dicom_table(tmp_path)
+    assert "--scans" not in str(error.value)
+
+
+@pytest.mark.parametrize(
+    "fields, age, sex",
+    [
+        (dict(PatientAge="061Y", PatientBirthDate="19500101", PatientSex="F"), "61", "F"),
+        (dict(PatientAge="030M", PatientSex="M"), "2", "M"),
+        (dict(PatientAge="000Y", PatientBirthDate="19500315", PatientSex="O"), "69", ""),
+        (dict(PatientBirthDate="19500314"), "70", ""),
+        (dict(PatientBirthDate="19000101"), "", ""),
+        (dict(PatientBirthDate="19500314", StudyDate=""), "", ""),
+    ],
+)
+def test_age_and_sex_are_read_only_on_request(tmp_path, fields, age, sex):
+    write_dicom(tmp_path / "a", **fields)
+    table, _ = read_dicom_table(tmp_path, ["Age", "patient_sex", "crp"])
+    assert (table["age"], table["patient_sex"], "crp" in table) == ([age], [sex], False)
+    assert read_dicom_table(tmp_path / "a", ["Age", "patient_sex"])[0].columns == table.columns
+    assert "age" not in read_dicom_table(tmp_path)[0]
 
 
 def prepare_dicom(directory, headers, events=None, patients="patient_id,icu|007,yes"):

@@ -26,7 +26,10 @@ def test_codes_are_not_read_as_times(tmp_path, cells, message):
     [
         ("1 2 NA", "--columns mortality=mortality:time", ["1 1", "1 1", "0 0"]),
         ("1 2 NA", "--columns mortality=mortality:2/1", ["? 0", "? 1", "? ?"]),
-        ("36 -1 20", "--na-values -1", ["0 1", "0 0", "1 1"]),
+        ("36 -1 20", "--na-values -1", ["0 1", "? ?", "1 1"]),
+        ("36 missing NA", "--na-values missing", ["0 1", "? ?", "0 0"]),
+        ("36 -1.0 20", "--columns mortality=mortality:time/-1", ["0 1", "0 0", "1 1"]),
+        ("Y missing NA", "--columns mortality=mortality:Y/ --na-values mortality=missing", ["? 1", "? ?", "? ?"]),
         ("5 UNK NA", "", ["1 1", "? ?", "0 0"]),
         ("yes no UNK", "", ["? 1", "? 0", "? ?"]),
     ],
@@ -88,3 +91,20 @@ def test_after_column_orders_a_scan_on_the_day_of_its_event(tmp_path):
     rows = run_prepare(tmp_path, scans, EVENTS + "A,icu,2020-03-14")
     assert join_cells(rows, "sip") == ["1", "0", "0"] and rows[0]["icu_24h"] == "1"
     assert "at or after" in rows[1]["left_out"] and "unknown order" in rows[2]["left_out"]
+
+
+@pytest.mark.parametrize("modality, flags", [("CT", []), ("DX", ["--where", "view=PA"])])
+@pytest.mark.parametrize("has_outcome_column", [True, False])
+def test_an_excluded_row_still_orders_the_other_scans(tmp_path, modality, flags, has_outcome_column):
+    scans = f"path,patient_id,time,view,modality,in_icu,{'icu' if has_outcome_column else 'note'}"
+    scans += f"|a,A,0,PA,DX,,Y|b,A,24,AP,{modality},Y,Y|c,A,200,PA,DX,N,Y|d,B,0,PA,DX,N,N|e,C,never,AP,{modality},?,N"
+    rows = run_prepare(tmp_path, scans, None, "--columns", "after_icu=in_icu", *flags)
+    assert join_cells(rows, "path", "sip", "icu_ever")[:2] == ["a 1 1", "c 0 ?"]
+
+
+def test_a_death_at_discharge_has_the_time_of_discharge(tmp_path):
+    patients = "patient_id,end_time,disposition|A,,expired|A,2020-03-15 20:00,|B,2020-03-15 10:00,home|C,,expired"
+    columns = ["--columns", "discharge=end_time", "mortality=disposition:expired/home"]
+    rows = run_prepare(tmp_path, DATED_SCANS, None, *columns, patients=patients)
+    names = ["mortality_24h", "mortality_48h", "mortality_ever", "any_96h", "mortality_observed_hours"]
+    assert join_cells(rows, *names) == ["0 1 1 1 36", "0 0 0 0 26", "? ? 1 ? ?"]
