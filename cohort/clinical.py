@@ -133,13 +133,17 @@ def compare_sites(table: Table, columns: Sequence[Column], site_column: str, row
                 raise InputError(f"{prefix} no value that the training sites have; export that column, or omit it")
             references = {"the others": (values[~mask & known], len(set(patients[~mask & known])))} | samples
             for name, (other, other_count) in references.items() if set(sample) - {0, 1} else ():
-                if other_count < 10:  # too few patients to give a range
+                if other_count < 10 or not _are_separated(sample, other):  # fewer patients give no range
                     continue
-                quartiles, other_quartiles = np.percentile(sample, [25, 75]), np.percentile(other, [25, 75])
-                are_separate = quartiles[0] > other_quartiles[1] or other_quartiles[0] > quartiles[1]
-                if are_separate and _is_rescaled(sample, np.percentile(other, [1, 99]).tolist(), patient_count):
+                if _is_rescaled(sample, np.percentile(other, [1, 99]).tolist(), patient_count):
                     medians = f"a median of {np.median(sample):g}, against {np.median(other):g} at {name}"
                     raise InputError(f"{prefix} {medians}; check the units")
+
+
+def _are_separated(values: np.ndarray, other: np.ndarray) -> bool:
+    """Return whether the AUC between two samples exceeds 0.87 (1.6 standard deviations), which is rare by chance."""
+    ranks = [np.searchsorted(np.sort(other), values, side) for side in ("left", "right")]
+    return bool(abs(np.mean(ranks) / len(other) - 0.5) > 0.37)
 
 
 def _is_unlikely_blank(missing_fraction: float, patient_count: int) -> bool:
