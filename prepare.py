@@ -1,9 +1,10 @@
-"""Section 2: build a manifest of labels, tasks and splits from a hospital's tables or a public data set.
+"""Build a manifest of labels, tasks and splits from a hospital's tables or a public data set (Section 2).
 
 python prepare.py --scans metadata.csv --image-root images --where finding=COVID-19 --time-format days \\
   --columns path=filename time=offset icu=went_icu after_icu=in_icu mortality=survival:N/Y --out manifest.csv
 python prepare.py --scans scans.csv --events events.csv --out manifest.csv
 python prepare.py --scans dicom_directory --patients export.xlsx --test-after 2020-06-30 --out manifest.csv
+python prepare.py --dataset ralo --root ralo --out manifest.csv
 python prepare.py --dataset mimic --root mimic-cxr-jpg --mimic-iv mimic-iv --out manifest.csv
 """
 
@@ -43,7 +44,9 @@ def parse_args(argv: Sequence[str] | None) -> argparse.Namespace:
     add("--patients", type=Path, help="a table with a row for each patient or stay: outcomes, and any other columns")
     add("--image-root", type=Path, metavar="DIR", help="where relative paths start (default: the table's directory)")
     add_list = functools.partial(add, nargs="+", action="extend", default=[])
-    column_help = "rename columns, in any table. EVENT=COLUMN:YES/NO lists an outcome's values; :time declares times"
+    column_help = (
+        "rename columns, in any table. EVENT=COLUMN:YES/NO lists an outcome's values; :time[/NO] declares times"
+    )
     add_list("--columns", metavar="NAME=COLUMN", help=column_help)
     add_list("--where", metavar="COLUMN=VALUE[,VALUE]", help="conditions that a scan must meet; also !=, <, <=, >, >=")
     add_list("--na-values", metavar="[COLUMN=]VALUE", help="further missing-value codes, such as -1 or age=999")
@@ -89,7 +92,7 @@ def read_dataset(name: str, root: Path, uncertain: float) -> tuple[ScanRecords, 
 
 
 def print_counts(manifest: Mapping[str, Any], adverse: Sequence[str]) -> None:
-    """The cohort's counterparts of the paper's Table 1 and Figure 1."""
+    """Print the cohort's counterparts of the paper's Table 1 and Figure 1."""
     patient = encode_ids(manifest["patient_id"])
     test = np.array(manifest["split"]) == "test"
     tasks = {task: manifest[task] for task in TASKS if task in manifest}

@@ -1,1 +1,1 @@
-"""Section 2: labels, tasks and splits from a hospital's export or a public data set."""
+"""Build labels, tasks and splits from a hospital's export or a public data set (Section 2)."""

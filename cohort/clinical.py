@@ -88,7 +88,7 @@ def _list_categories(table: Table, name: str, train: np.ndarray) -> list[str]:
 
 
 def encode_columns(table: Table, columns: Sequence[Column]) -> np.ndarray:
-    """[scans, inputs]. NaN is a missing value, or a category that training did not have."""
+    """Return [scans, inputs]. NaN is a missing value, or a category that training did not have."""
     parts = [np.empty((len(table), 0))]
     for column in columns:
         if "categories" in column:
@@ -107,8 +107,8 @@ def check_training_ranges(
     for column in columns:
         values = encode_columns(table, [column])[rows, 0]
         known = values[~np.isnan(values)]
-        trained = ", ".join(column.get("categories", [])) or "{:g} to {:g}".format(*column["range"])
-        prefix = f"{table.path}: {subject} was trained with '{column['name']}' in the range {trained}, but here"
+        training_range = ", ".join(column.get("categories", [])) or "{:g} to {:g}".format(*column["range"])
+        prefix = f"{table.path}: {subject} was trained with '{column['name']}' in the range {training_range}, but here"
         if not len(known) and _is_unlikely_blank(column.get("missing", 0), patient_count):
             raise InputError(f"{prefix} no scan has such a value; export that column, or omit it from {subject}")
         if "range" in column:
@@ -152,7 +152,7 @@ def _is_unlikely_blank(missing_fraction: float, patient_count: int) -> bool:
 
 
 def _is_rescaled(values: np.ndarray, training_range: Sequence[float], patient_count: int) -> bool:
-    """Whether `values` are in other units than `training_range`, the 1st and 99th percentiles in training."""
+    """Return whether `values` are in other units than `training_range`, the 1st and 99th percentiles in training."""
     low, high = training_range
     median = np.median(values)
     margin = (high - low) * (0.1 if patient_count >= 10 else 5)  # a few patients may well be extreme

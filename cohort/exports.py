@@ -27,7 +27,7 @@ SCAN_TIME_SENTINELS = [code for code in SENTINELS if code not in (-1, -9, 99)]  
 
 @dataclass
 class Export:
-    """The files of an export, and the flags of prepare.py that describe them."""
+    """An export consists of these files, and of the flags of prepare.py that describe them."""
 
     scans: Path
     events: Path | None = None
@@ -144,7 +144,7 @@ def _check_renames(tables: dict[str, Table], renames: Sequence[tuple[str, str]],
 
 
 def _find_column(table: Table, name: str, renames: Sequence[tuple[str, str]]) -> str | None:
-    """The table's column that a flag refers to, by its name in the file or its canonical name."""
+    """Return the table's column that a flag refers to, by its name in the file or its canonical name."""
     names = [canonical for canonical, source in renames if to_snake_case(source) == to_snake_case(name)] + [name]
     return next((name for name in names if name in table), None)
 
@@ -276,7 +276,7 @@ def _get_join_keys(table: Table, scan_table: Table) -> tuple[list[tuple[str, str
 
 
 def _check_id_encoding(table: Table, scan_table: Table, name: str) -> None:
-    """A legacy encoding is read as Windows-1252, or saves other characters as '?'. Such an id would fail to join."""
+    """Reject an id that fails to join because a legacy encoding was read as Windows-1252, or saved it with '?'."""
 
     def find_unmatched(ids: list[str], other_ids: list[str]) -> list[str]:
         return sorted(text for text in set(ids) - set(other_ids) if "?" in text or not text.isascii())
@@ -303,7 +303,9 @@ def _read_events(
 
     names = np.array(table.convert_column("event", parse_event))
     if "time" not in scan_table:
-        raise InputError(f"the scans have no column time to set against {table.path}; name it with --columns time=NAME")
+        raise InputError(
+            f"the scans have no column time to compare with {table.path}; name it with --columns time=NAME"
+        )
     by_stay = "stay_id" in table
     if by_stay != bool(scans.stays):
         raise InputError(f"only one of the scans and {table.path} has stay_id; give it in both or in neither")
@@ -316,8 +318,8 @@ def _read_events(
 
     # Where nearly every stay has an end event, a patient without rows is missing from the export, and not event-free.
     listed = set(keys)
-    ended = {key for key, name in zip(keys, names, strict=True) if name in END_EVENTS}
-    is_exhaustive = bool("discharge" in names and 10 * len(ended) >= 9 * len(listed))
+    ended_keys = {key for key, name in zip(keys, names, strict=True) if name in END_EVENTS}
+    is_exhaustive = bool("discharge" in names and 10 * len(ended_keys) >= 9 * len(listed))
     unlisted = np.array([key not in listed for key in scan_keys])
     meaning = "their labels are blank, as nearly all others have an end event" if is_exhaustive else "they had no event"
     unit = "stays" if by_stay else "patients"
@@ -351,7 +353,7 @@ def _join_patients(
 
 
 def _merge_column(table: Table, name: str, keys: Sequence[tuple[str, str]]) -> dict[tuple[str, str], str]:
-    """Each key's value in a column. A missing value gives way to another row's, and two values are rejected."""
+    """Return each key's value in a column. Missing values are skipped, and two different values are rejected."""
     cells, rows = table[name], dict[tuple[str, str], int]()
     for row, key in enumerate(keys):
         first = rows.setdefault(key, row)

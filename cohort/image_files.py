@@ -37,7 +37,7 @@ CACHE_ENTRY = re.compile(r"\.[^/]*$|\d+px/(\.|[0-9a-f]{2}/(\.|[0-9a-f]{24}[_-])|
 
 
 def find_images(directory: str | Path) -> tuple[list[str], Counter[str]]:
-    """The chest images at any depth below a directory, sorted, and how many files were skipped for each reason."""
+    """Return the sorted chest images at any depth below `directory`, and the number of skipped files by reason."""
     images, instances, skipped = [], set(), Counter[str]()
     for path in tqdm(sorted(_walk_files(directory)), "headers", leave=False, disable=None):
         reason, instance = _inspect_file(path)
@@ -59,7 +59,7 @@ def describe_skipped_files(skipped: Counter[str]) -> str:
 
 
 def is_radiograph(path: str) -> bool:
-    """Whether this is a raster image or a DICOM radiograph. A corrupt one counts, so that decoding reports it."""
+    """Return whether `path` is a raster image or a DICOM radiograph. A corrupt one is, so that decoding reports it."""
     return _inspect_file(path)[0] not in (NOT_IMAGES, OTHER_MODALITIES)
 
 
@@ -207,14 +207,14 @@ def _get_sex(header: Any) -> str:
 
 
 def _get_view(header: Any) -> str:
-    """ViewPosition, unless a description indicates a lateral view. Free text is never copied."""
+    """Return ViewPosition, unless a description indicates a lateral view. Free text is never copied."""
     position = _get_text(header, "ViewPosition")
     descriptions = [_join_fields(header, name) for name in ("ViewCodeSequence", "SeriesDescription")]
     return "LATERAL" if is_lateral(descriptions).any() and not is_lateral([position]).any() else position
 
 
 def _get_time(header: Any) -> str:
-    """The acquisition time, or its closest substitute, with the UTC offset if the header has one; or ''."""
+    """Return the acquisition time or its closest substitute, with any UTC offset; '' if there is none."""
     timestamps = {"AcquisitionDateTime": _get_text(header, "AcquisitionDateTime")}
     for source in ("Acquisition", "Content", "Series", "Study"):
         day, clock = re.sub(r"\D", "", _get_text(header, f"{source}Date")), _get_text(header, f"{source}Time")

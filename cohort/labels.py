@@ -1,4 +1,4 @@
-"""Section 2: label rules, and membership of the SIP, ORP and MIP tasks."""
+"""Apply the label rules, and assign scans to the SIP, ORP and MIP tasks (Section 2)."""
 
 import re
 from collections.abc import Mapping, Sequence
@@ -44,7 +44,7 @@ def normalize_event_name(text: str) -> str:
 
 
 def is_lateral(views: Sequence[str]) -> np.ndarray:
-    """Which views are known to be lateral. A blank is not, nor is a study name such as 'PA and lateral'."""
+    """Return the mask of views that are known to be lateral. A blank is not, nor is 'PA and lateral'."""
     lateral_views = {view for view in set(views) if LATERAL.search(view) and not FRONTAL.search(view)}
     return np.array([view in lateral_views for view in views], bool)
 
@@ -68,13 +68,13 @@ def label_scans(
     scan_follows_censoring = np.isfinite(timings["censored"].hours_since_event)
     has_no_time = np.isnan(timeline.get_scan_times(scans).ms)
     admissions = None if "admission" in adverse else events.get("admission")
-    no_stay = timeline.find_scans_outside_stays(scans, admissions, events.get("discharge"))
+    outside_stay = timeline.find_scans_outside_stays(scans, admissions, events.get("discharge"))
 
     labels, observed_hours, is_censored = {}, {}, {}
     for name in (*adverse, "any", "oxygen"):
         timing = timings[name]
         sources = [events[event] for event in (adverse if name == "any" else [name]) if event in events]
-        blank = unordered[name] | timing.untimed | no_stay | (not sources)
+        blank = unordered[name] | timing.untimed | outside_stay | (not sources)
         for source in sources:  # even where another source has an event: else `any` would be known only where it is 1
             blank |= source.unknown
         has_no_windows = has_no_time | all(source.yes_no and np.isnan(source.times.ms).all() for source in sources)
@@ -90,26 +90,35 @@ def label_scans(
         observed_hours[name + HOURS_SUFFIX] = np.maximum(end_hours, 0).round(7)  # finer than a millisecond
 
     lateral = is_lateral(scans.columns.get("view", [""] * len(scans.ids)))
-    dead = np.isfinite(timings["mortality"].hours_since_event)
-    deteriorated = np.isfinite(timings["any"].hours_since_event)
+    after_death = np.isfinite(timings["mortality"].hours_since_event)
+    after_adverse_event = np.isfinite(timings["any"].hours_since_event)
     ed = np.ones(len(scans.ids), bool) if scans.ed is None else scans.ed
     untimed = timings["any"].untimed
     ventilated = untimed & events.get("intubation", timeline.make_empty_events()).may_precede
-    rules = [lateral, no_stay, dead, deteriorated, unordered["any"], untimed & ~ventilated, ~ed & ~untimed, ventilated]
+    rules = [
+        lateral,
+        outside_stay,
+        after_death,
+        after_adverse_event,
+        unordered["any"],
+        untimed & ~ventilated,
+        ~ed & ~untimed,
+        ventilated,
+    ]
     exclusion_reason = np.select(rules, [np.array(reason, object) for reason in EXCLUSION_REASONS], "")
-    eligible = ~lateral & ~no_stay & ~dead
-    mip = eligible & ~deteriorated & ~unordered["any"] & ~untimed
+    eligible = ~lateral & ~outside_stay & ~after_death
+    mip = eligible & ~after_adverse_event & ~unordered["any"] & ~untimed
     oxygen = timings["oxygen"]
     oxygen_unordered = unordered["oxygen"] | oxygen.untimed
     orp = eligible & ed & ~oxygen_unordered
     columns = {"sip": mip & ed, "orp": orp, "mip": mip, **labels, "left_out": exclusion_reason}
 
-    past_oxygen = np.isfinite(oxygen.hours_since_event) & np.isinf(oxygen.hours_until_event)
+    after_last_oxygen = np.isfinite(oxygen.hours_since_event) & np.isinf(oxygen.hours_until_event)
     loses_label = (orp & is_censored.pop("oxygen")) | (mip & np.any(list(is_censored.values()), 0))
     has_event = np.any([labels[f"{name}_ever"] == 1 for name in adverse], 0)
-    affected = {f"out of SIP: {reason}": exclusion_reason == reason for reason in EXCLUSION_REASONS} | {
+    rule_masks = {f"out of SIP: {reason}": exclusion_reason == reason for reason in EXCLUSION_REASONS} | {
         "out of ORP: an oxygen event is on the same day or has no time, so their order is unknown": oxygen_unordered,
-        "after the patient's last oxygen event: they stay in ORP, as negatives": past_oxygen & orp,
+        "after the patient's last oxygen event: they stay in ORP, as negatives": after_last_oxygen & orp,
         "censored or not yet discharged: they are in a task, and lose at least one label": loses_label,
         "have a known event, but `any` is blank since another event is unknown: --adverse selects the events": (
             mip & has_event & np.isnan(labels["any_ever"])
@@ -119,8 +128,8 @@ def label_scans(
     }
     if has_no_time.any() or any(events[name].yes_no for name in (*adverse, "oxygen") if name in events):
         columns["order_unknown"] = timings["any"].assumed | oxygen.assumed
-        affected["may have been taken after their event: they are marked in order_unknown"] = columns["order_unknown"]
-    return columns, observed_hours, {rule: int(mask.sum()) for rule, mask in affected.items() if mask.any()}
+        rule_masks["may have been taken after their event: they are marked in order_unknown"] = columns["order_unknown"]
+    return columns, observed_hours, {rule: int(mask.sum()) for rule, mask in rule_masks.items() if mask.any()}
 
 
 def _combine_timings(timings: Sequence[EventTiming]) -> EventTiming:

@@ -37,7 +37,7 @@ class SplitOptions(NamedTuple):
 
 
 class TaskScans(NamedTuple):
-    """A manifest's scans, labelled and split for one task. Each array has a row for each scan."""
+    """This holds a manifest's scans, labelled and split for one task. Each array has a row for each scan."""
 
     labels: list[str]
     columns: list[clinical.Column]
@@ -105,12 +105,12 @@ def read_task(
 
 
 def read_scan_ids(table: Table) -> list[str]:
-    """Without a scan_id column, a scan's id is its path as written."""
+    """Return each scan's id. Without a scan_id column, it is the path as written."""
     return table.read_ids("scan_id" if "scan_id" in table else "path", unique=True)
 
 
 def read_hours(table: Table, time_format: str | None) -> np.ndarray:
-    """Each scan's time in hours, from a manifest's `hours` or a scans table's `time`. NaN where it is blank."""
+    """Return each scan's time in hours, from a manifest's `hours` or a scans table's `time`; NaN where it is blank."""
     if "patient_id" not in table:
         return np.zeros(len(table))
     if "hours" in table and "time" not in table:
@@ -125,12 +125,12 @@ def read_hours(table: Table, time_format: str | None) -> np.ndarray:
 
 
 def format_exclusions(counts: Mapping[str, int], scan_count: int) -> dict[str, list[str]]:
-    """The manifest column that `count_exclusions` reads; none if nothing was excluded."""
+    """Return the manifest column that `count_exclusions` reads, or no column if nothing was excluded."""
     return {EXCLUSIONS_COLUMN: [json.dumps(counts)] + [""] * (scan_count - 1)} if counts else {}
 
 
 def count_exclusions(table: Table) -> dict[str, int]:
-    """The number of source rows that prepare.py omitted from this manifest, by reason."""
+    """Return the number of source rows that prepare.py excluded from this manifest, by reason."""
 
     def parse_counts(cell: str) -> dict[str, int]:
         try:
@@ -150,20 +150,20 @@ def get_lateral_mask(table: Table) -> np.ndarray:
 
 
 def get_task_mask(table: Table, task: str) -> np.ndarray:
-    """Without a column for the task, all scans belong to it. Prognosis takes frontal scans only."""
+    """Return the mask of scans in `task`: all, if it has no column. Prognosis takes frontal scans only."""
     in_task = table.read_flags(task) == 1 if task in table else np.ones(len(table), bool)
     return in_task if task == "findings" else in_task & ~get_lateral_mask(table)
 
 
 def read_split(table: Table) -> np.ndarray:
-    """Each scan's split. A patient in two splits is rejected."""
+    """Return each scan's split. A patient in two splits is rejected."""
     patients = table.read_ids("patient_id" if "patient_id" in table else "path")
     given = splits.group_by_patient(patients, splits.read_splits(table), "split", table.path)
     return np.array([given.get(patient, "") for patient in patients], "U5")
 
 
 def list_outer_values(table: Table, column: str) -> list[str]:
-    """The sorted distinct values of `column`, such as sites. Each is the test split of one outer fold."""
+    """Return the sorted distinct values of `column`, such as sites. Each is the test split of one outer fold."""
     cells = table[column]
     for row, cell in enumerate(cells):
         if cell.lower() in MISSING_ID_TOKENS:
@@ -219,7 +219,7 @@ def _hold_out_value(table: Table, column: str, index: int | None, y: np.ndarray)
 
 
 def _read_folds(table: Table, split: np.ndarray) -> np.ndarray:
-    """Each scan's fold in the manifest, or -1. Folds with numbers outside 0..4 are renumbered from 0."""
+    """Return each scan's fold in the manifest, or -1. Folds with numbers outside 0..4 are renumbered from 0."""
     if "fold" not in table:
         return np.full(len(table), -1)
     numbers = np.where(split == "test", np.nan, table.read_numbers("fold"))
@@ -234,14 +234,14 @@ def _read_folds(table: Table, split: np.ndarray) -> np.ndarray:
 
 
 def _draw_folds(table: Table, strata: np.ndarray, excluded: set[str]) -> np.ndarray:
-    """Five stratified folds by patient. The `excluded` patients get -1."""
+    """Return each scan's fold, of five that are stratified by patient. The `excluded` patients get -1."""
     given = dict.fromkeys(excluded, "test") | NO_TEST_SPLIT
     _, folds = splits.assign_stratified(table["patient_id"], strata, given, seed=0)
     return np.array([int(fold or -1) for fold in folds])
 
 
 def _compute_nested_strata(table: Table, y: np.ndarray) -> np.ndarray:
-    """Use the manifest's outcomes where it has them, so that every model of a study gets the same folds."""
+    """Return strata from the manifest's outcomes where it has them, so that all models of a study share folds."""
     if names := get_label_names(table, "sip"):
         y = np.where(get_task_mask(table, "mip")[:, None], read_labels(table, names, "sip"), np.nan)
     patient = encode_ids(table["patient_id"])
@@ -250,12 +250,12 @@ def _compute_nested_strata(table: Table, y: np.ndarray) -> np.ndarray:
 
 
 def _compute_strata(y: np.ndarray) -> np.ndarray:
-    """A scan's positive labels, each weighted by its inverse frequency."""
+    """Return the sum of each scan's positive labels, each weighted by its inverse frequency."""
     return (y == 1) @ (len(y) / np.maximum((y == 1).sum(0), 1))
 
 
 def _list_events(table: Table) -> list[str]:
-    """The events with label columns: the paper's, and any other that has all five windows."""
+    """Return the events with label columns: the paper's, and any other that has all five windows."""
     stems = dict.fromkeys(to_snake_case(name).rpartition("_")[0] for name in table.columns)
     custom = [stem for stem in stems if stem and all(f"{stem}_{window}" in table for window in WINDOWS)]
     return list(dict.fromkeys([*ADVERSE, *custom, "any", "oxygen"]))
@@ -269,7 +269,7 @@ def get_label_names(table: Table, task: str) -> list[str]:
 
 
 def read_labels(table: Table, names: Sequence[str], task: str) -> np.ndarray:
-    """[scans, labels] of 1, 0 and NaN. An uncertain finding (-1) is unknown."""
+    """Return [scans, labels] of 1, 0 and NaN. An uncertain finding (-1) is unknown."""
     uncertain = np.nan if task == "findings" else None
     return np.column_stack([table.read_flags(name, uncertain=uncertain).astype(np.float32) for name in names])
 

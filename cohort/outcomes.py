@@ -30,7 +30,7 @@ STAY_EVENTS = ("admission", "discharge", "censored")  # every patient may have o
 
 
 class ColumnFormats(NamedTuple):
-    """What --columns and --time-format declare about the columns, under their canonical names."""
+    """This holds what --columns and --time-format declare about the columns, under their canonical names."""
 
     sources: Mapping[str, str]  # the name in the file, for messages
     tokens: Mapping[str, Mapping[str, float]]  # from NAME=COLUMN:YES/NO: lower-case tokens to 1 and 0
@@ -42,7 +42,7 @@ class ColumnFormats(NamedTuple):
 
 
 class _ParsedColumn(NamedTuple):
-    """Masks by row. A row in none of them is a blank that means no, unless another cell says yes."""
+    """This holds masks by row. A row in none of them is a blank that means no, unless another cell says yes."""
 
     name: str
     yes: np.ndarray
@@ -52,7 +52,7 @@ class _ParsedColumn(NamedTuple):
 
 
 def get_event_name(column: str) -> str:
-    """A second column of one event is named EVENT=COLUMN."""
+    """Return the event of an outcome column. A second column of one event is named EVENT=COLUMN."""
     return normalize_event_name(column.partition("=")[0])
 
 
@@ -61,7 +61,7 @@ def list_outcome_columns(table: Table, event_names: Sequence[str]) -> list[str]:
 
 
 def list_order_columns(table: Table, event_names: Sequence[str]) -> dict[str, str]:
-    """The after_EVENT columns, by event."""
+    """Return the after_EVENT columns, by event."""
     parts = {column: to_snake_case(column).partition("after_") for column in table.columns}
     events = {normalize_event_name(event): column for column, (prefix, _, event) in parts.items() if not prefix}
     return {event: column for event, column in events.items() if event in event_names}
@@ -70,7 +70,7 @@ def list_order_columns(table: Table, event_names: Sequence[str]) -> dict[str, st
 def read_outcomes(
     table: Table, scans: ScanRecords, by_stay: bool, event_names: Sequence[str], formats: ColumnFormats
 ) -> dict[str, EventRecords]:
-    """The events in the table's outcome columns. The cells of one patient or stay are merged."""
+    """Return the events in the table's outcome columns. The cells of one patient or stay are merged."""
     columns: dict[str, list[_ParsedColumn]] = {}
     for column in list_outcome_columns(table, event_names):
         if any(cell.casefold() not in MISSING_TOKENS for cell in table[column]):
@@ -106,7 +106,7 @@ def _select_latest_times(times: Times, group: np.ndarray) -> Times:
 
 
 def _parse_column(table: Table, column: str, formats: ColumnFormats, scans_have_times: bool) -> _ParsedColumn:
-    """Unless its format is declared, a column that has digits other than 0 and 1 holds times."""
+    """Parse an outcome column. Unless its format is declared, digits other than 0 and 1 indicate times."""
     tokens = {cell.casefold() for cell in table[column]} - MISSING_TOKENS
     has_digits = any(character.isdigit() for character in "".join(tokens))
     is_time = column not in formats.tokens and has_digits and not has_boolean_tokens(tokens)
@@ -163,7 +163,7 @@ def _check_status_codes(table: Table, column: str, formats: ColumnFormats, scans
 
 
 def _is_status_code_column(values: np.ndarray) -> bool:
-    """A few single digits, such as 1 for alive and 2 for dead; or a time for every patient, with 0 for no event."""
+    """Return whether `values` are a few digits, such as 1 for alive and 2 for dead, or use 0 for no event."""
     distinct = set(values[~np.isnan(values)].tolist()) - set(SENTINELS)
     has_no_blank = not np.isnan(values).any()
     if has_no_blank and 0 in distinct:
@@ -191,12 +191,12 @@ def _merge_cells(
 ) -> tuple[np.ndarray, Times, np.ndarray]:
     """Merge one event's cells by `group`. Return the rows with events, each row's time, and the unknown rows."""
 
-    def spread_to_group(mask: np.ndarray) -> np.ndarray:
+    def broadcast_to_group(mask: np.ndarray) -> np.ndarray:
         return np.isin(group, group[mask])
 
     yes, no = np.any([column.yes for column in columns], 0), np.any([column.no for column in columns], 0)
     for column in columns:
-        if (conflicts := column.no & spread_to_group(yes)).any():
+        if (conflicts := column.no & broadcast_to_group(yes)).any():
             row = int(conflicts.argmax())
             raise make_conflict_error(table, column.name, row, int((yes & (group == group[row])).argmax()))
 
@@ -212,7 +212,7 @@ def _merge_cells(
         row = int(conflicts.argmax())
         raise make_conflict_error(table, name, row, int(((times.ms == first) & (group == group[row])).argmax()))
 
-    unknown = spread_to_group(np.any([column.unknown for column in columns], 0)) & ~spread_to_group(yes | no)
+    unknown = broadcast_to_group(np.any([column.unknown for column in columns], 0)) & ~broadcast_to_group(yes | no)
     return np.flatnonzero(~np.isnan(times.ms) | (yes & np.isnan(first))), times, unknown
 
 
@@ -233,18 +233,18 @@ def apply_order_column(
     if records is None:
         records = replace(timeline.make_empty_events(), stays=[] if by_stay else None, unknown=True, yes_no=True)
     after, group = table.read_flags(column), encode_ids(timeline.read_stay_keys(table, by_stay))
-    stated = after == 1
-    after[ms > reduce_by_group(np.fmin, np.where(stated, ms, np.nan), group)] = 1  # in_icu is no again afterwards
+    is_after = after == 1
+    after[ms > reduce_by_group(np.fmin, np.where(is_after, ms, np.nan), group)] = 1  # in_icu is no again afterwards
     after[np.isnan(after) & (ms < reduce_by_group(np.fmax, np.where(after == 0, ms, np.nan), group))] = 0
 
     event_keys = set(timeline.get_event_keys(records))
     keys = timeline.read_stay_keys(table, records.stays is not None)
-    unrecorded = stated & [key not in event_keys for key in keys]
+    unrecorded = is_after & [key not in event_keys for key in keys]
     known_groups = group[is_scan][~np.broadcast_to(records.unknown, sum(is_scan))]
     if (conflicts := unrecorded & np.isin(group, known_groups)).any():
         message = f"contradicts {records.source}, where this patient has no such event"
         raise table.make_error(int(conflicts.argmax()), column, message)
     missing_times = timeline.make_missing_times(len(table))
     records.extend(timeline.extract_events(table, np.flatnonzero(unrecorded), missing_times, by_stay))
-    records.unknown, records.after = records.unknown & ~np.isin(group[is_scan], group[stated]), after[is_scan]
+    records.unknown, records.after = records.unknown & ~np.isin(group[is_scan], group[is_after]), after[is_scan]
     return records

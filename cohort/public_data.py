@@ -29,7 +29,7 @@ def _find_file(root: Path, *patterns: str) -> Path:
 
 
 def read_hannover(root: Path) -> tuple[ScanRecords, dict[str, EventRecords]]:
-    """Offsets are whole days from the scan to the event, so admission is day 0 for each patient."""
+    """Read Hannover's cohort. Offsets are whole days from the scan to the event, so admission is day 0."""
     table = read_table(_find_file(root, "data.csv"), ["patient_id", "image_id", "admission_offset"])
     ids, patients = table.read_ids("image_id", unique=True), table.read_ids("patient_id")
     day = -table.read_numbers("admission_offset", required=True)
@@ -71,7 +71,7 @@ def read_ralo(root: Path) -> tuple[ScanRecords, dict[str, EventRecords]]:
 
 
 def read_nih(root: Path) -> ScanRecords:
-    """NIH gives the order of scans but not their times, so the manifest has no `hours`."""
+    """Read ChestX-ray14. It gives the order of scans but not their times, so the manifest has no `hours`."""
     file = _find_file(root, "Data_Entry_2017_v2020.csv*", "Data_Entry_2017*.csv*")
     table = read_table(file, ["Image Index", "Patient ID"])
     ids, patients = table.read_ids("Image Index", unique=True), table.read_ids("Patient ID")
@@ -89,7 +89,7 @@ def read_nih(root: Path) -> ScanRecords:
 
 
 def _read_chexpert_labels(table: Table, uncertain: float) -> dict[str, np.ndarray]:
-    """A finding that the report does not mention is absent."""
+    """Return the 14 findings. A finding that the report does not mention is absent."""
     mentioned = {name: [cell != "" for cell in table[name]] for name in CHEXPERT_FINDINGS}
     return {
         name: np.where(mentioned[name], table.read_flags(name, uncertain=uncertain), 0) for name in CHEXPERT_FINDINGS
@@ -97,7 +97,7 @@ def _read_chexpert_labels(table: Table, uncertain: float) -> dict[str, np.ndarra
 
 
 def read_chexpert(root: Path, uncertain: float) -> ScanRecords:
-    """`valid.csv`, which radiologists labelled, is the test split."""
+    """Read CheXpert. `valid.csv`, which radiologists labelled, is the test split."""
     scans = ScanRecords([], [], [], columns={"age": [], "sex": [], "view": []})
     findings = []
     # Stanford ships the tables in the first of four batch directories, and the training patients in the other three.
@@ -147,7 +147,7 @@ def read_mimic(root: Path, uncertain: float) -> ScanRecords:
     views = metadata["ViewPosition"]
     if "ViewCodeSequence_CodeMeaning" in metadata:
         lateral = is_lateral(metadata["ViewCodeSequence_CodeMeaning"]) & ~is_lateral(views)
-        views = ["LATERAL" if is_side_view else view for view, is_side_view in zip(views, lateral, strict=True)]
+        views = ["LATERAL" if is_lateral_view else view for view, is_lateral_view in zip(views, lateral, strict=True)]
     scans = ScanRecords(ids, patients, paths, times, columns={"view": views})
     split = dict(zip(split_table["dicom_id"], splits.read_splits(split_table), strict=True))
     scans.splits = splits.group_by_patient(patients, [split.get(name, "") for name in ids], "split", split_table.path)
@@ -223,7 +223,7 @@ def _group_times(table: Table, column: str) -> dict[str, list[float]]:
 
 
 def _read_deaths(admissions: Table, died: np.ndarray, patients: Table) -> EventRecords:
-    """`deathtime`, or else the date in `patients.dod`, which also covers deaths outside the hospital."""
+    """Return the deaths, at `deathtime` or else on `patients.dod`, which also covers deaths outside the hospital."""
     dates = read_times(patients, "dod")
     has_time = died & ~np.isnan(_read_milliseconds(admissions, "deathtime"))
     timed_patients = list(compress(admissions["patient_id"], has_time))
@@ -253,7 +253,7 @@ def _read_milliseconds(table: Table, column: str) -> np.ndarray:
 def _find_spanning_rows(
     scans: ScanRecords, table: Table, rows: np.ndarray, start: np.ndarray, end: np.ndarray
 ) -> list[int]:
-    """For each scan, the first of `rows` that belongs to its patient and spans its time, or -1."""
+    """Return for each scan the first of `rows` that belongs to its patient and spans its time, or -1."""
     patient_rows, patients = defaultdict(list), table["patient_id"]
     for row in rows:
         patient_rows[patients[row]].append(row)

@@ -1,4 +1,4 @@
-"""Section 2.4: train, validation and test splits, and five folds, all by patient."""
+"""Assign patients to the train, validation and test splits, and to five folds (Section 2.4)."""
 
 import hashlib
 import re
@@ -54,8 +54,8 @@ def split_by_date(scans: ScanRecords, last_day: date) -> tuple[dict[str, str], i
         raise InputError("--test-after and a split column both choose the test split; give one of them")
     if scans.times is None or scans.times.kind not in (CALENDAR, ZONED):
         raise InputError("--test-after needs scans with calendar times")
-    late = scans.times.day > last_day.toordinal()
-    before, after = set(compress(scans.patients, ~late)), set(compress(scans.patients, late))
+    is_late = scans.times.day > last_day.toordinal()
+    before, after = set(compress(scans.patients, ~is_late)), set(compress(scans.patients, is_late))
     if not before or not after - before:
         raise InputError(f"--test-after {last_day}: {'no' if before else 'every'} patient's first scan is after it")
     return dict.fromkeys(after - before, "test"), len(before & after)
@@ -74,7 +74,7 @@ def assign_splits(
 
 
 def _compute_strata(scans: ScanRecords, labels: Mapping[str, np.ndarray]) -> np.ndarray:
-    """A stratum number for each scan, highest for the most important outcomes."""
+    """Return a stratum number for each scan, highest for the most important outcomes."""
     if labels:  # first how soon an adverse event follows an eligible scan, then whether it is eligible, then oxygen
         windows_with_event = np.nansum([labels[f"any_{window}"] for window in WINDOWS], 0)
         return (4 * windows_with_event + 2) * labels["mip"] + (labels["oxygen_ever"] == 1)
@@ -93,7 +93,7 @@ def _compute_strata(scans: ScanRecords, labels: Mapping[str, np.ndarray]) -> np.
 
 
 def read_previous_assignments(manifest: Path) -> dict[str, str]:
-    """Each patient's assignment, 'test' or a fold, in the manifest that is about to be replaced."""
+    """Return each patient's assignment, 'test' or a fold, in the manifest that is about to be replaced."""
     if not manifest.is_file() or not manifest.stat().st_size:
         return {}
     try:
@@ -108,7 +108,7 @@ def read_previous_assignments(manifest: Path) -> dict[str, str]:
 def assign_stratified(
     patients: Sequence[str], outcome: np.ndarray, given: dict[str, str], seed: int, previous: Mapping[str, str] = {}
 ) -> tuple[list[str], list[str]]:
-    """The split and fold of each scan, stratified by each patient's highest `outcome`.
+    """Return the split and fold of each scan, stratified by each patient's highest `outcome`.
 
     Sort patients by `outcome`, then by SHA-256 of `(seed, patient_id)`, and assign them round-robin. Patients in
     `previous` keep their assignment where `given` allows, and the round-robin index continues from their count.

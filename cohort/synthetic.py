@@ -1,4 +1,4 @@
-"""A synthetic cohort: chest-like phantoms, whose risk depends on lung opacity and on its trend."""
+"""Generate a cohort of chest-like phantoms, whose risk depends on lung opacity and on its trend."""
 
 from datetime import datetime, timedelta
 from pathlib import Path
@@ -11,7 +11,7 @@ from utils.tables import write_rows
 
 
 def draw_chest(opacity: float, anatomy: np.ndarray, rng: np.random.Generator, side: int = 96) -> np.ndarray:
-    """One image. `opacity` in 0..1 fills the lungs from their bases up; `anatomy` is three numbers near 0."""
+    """Return an image. `opacity` in 0..1 fills the lungs from their bases up; `anatomy` is three numbers near 0."""
     y, x = np.mgrid[-1 : 1 : side * 1j, -1 : 1 : side * 1j] + rng.normal(0, 0.02, (2, 1, 1))
     x, y = x / (1 + 0.05 * anatomy[0]), y / (1 + 0.04 * anatomy[1])
 
@@ -30,7 +30,7 @@ def draw_chest(opacity: float, anatomy: np.ndarray, rng: np.random.Generator, si
 
 
 def write_cohort(directory: Path, patients: int, seed: int) -> None:
-    """scans.csv, events.csv and images/. Patients are scanned about daily until discharge or deterioration."""
+    """Write scans.csv, events.csv and images/. Patients are scanned about daily until discharge or deterioration."""
     rng = np.random.default_rng(seed)
     (directory / "images").mkdir(parents=True, exist_ok=True)
     scans: list[dict[str, Any]] = []

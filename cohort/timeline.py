@@ -1,4 +1,4 @@
-"""Scan and event records, their validation, and the intervals between them."""
+"""Validate scan and event records, and compute the intervals between them."""
 
 import math
 from collections import Counter, defaultdict
@@ -22,7 +22,7 @@ ADMISSION_MARGIN = 24  # hours; an emergency-department scan precedes the admiss
 
 @dataclass
 class ScanRecords:
-    """The scans of an export or a public data set, before they are labelled and split."""
+    """This holds the scans of an export or a public data set, before they are labelled and split."""
 
     ids: list[str]
     patients: list[str]
@@ -40,7 +40,7 @@ class ScanRecords:
 
 @dataclass
 class EventRecords:
-    """All events of one type, such as `icu`."""
+    """This holds all events of one type, such as `icu`."""
 
     source: str  # the file, for messages
     lines: Sequence[int]
@@ -63,7 +63,7 @@ class EventRecords:
 
 @dataclass
 class EventTiming:
-    """One type of event, relative to each scan."""
+    """This relates one type of event to each scan."""
 
     hours_since_event: np.ndarray  # from the last event at or before the scan; inf if there is none
     hours_until_event: np.ndarray  # to the next event; inf if there is none, and 0 if a date cannot order the two
@@ -83,7 +83,7 @@ class _AdjacentEvents(NamedTuple):
 
 
 def get_stay_keys(patients: Sequence[str], stays: Sequence[str] | None) -> list[tuple[str, str]]:
-    """The keys that join scans to events: the patient, and the stay where it is given."""
+    """Return the keys that join scans to events: the patient, and the stay where it is given."""
     return list(zip(patients, stays or [""] * len(patients), strict=True))
 
 
@@ -92,7 +92,7 @@ def read_stay_keys(table: Table, by_stay: bool) -> list[tuple[str, str]]:
 
 
 def extract_events(table: Table, rows: np.ndarray, event_times: Times, by_stay: bool) -> EventRecords:
-    """The events in `rows` of a table that has `patient_id`, and `stay_id` if `by_stay`."""
+    """Return the events in `rows` of a table that has `patient_id`, and `stay_id` if `by_stay`."""
     patients = table["patient_id"]
     stays = table["stay_id"] if by_stay else None
     return EventRecords(
@@ -137,7 +137,7 @@ def validate_timeline(
 
 
 def _are_comparable(first: Times, second: Times) -> bool:
-    """Dates alone have no UTC offset, and compare with calendar times of either kind."""
+    """Return whether two columns can be compared. Dates alone compare with calendar times of either kind."""
     has_only_dates = np.isnan(first.clock).all() or np.isnan(second.clock).all()
     return first.kind == second.kind or (bool(has_only_dates) and NUMERIC not in (first.kind, second.kind))
 
@@ -182,7 +182,7 @@ def _find_implausible_time(latest_day: Mapping[str, float], patients: Sequence[s
 def compute_event_timings(
     scans: ScanRecords, events: Mapping[str, EventRecords], names: Sequence[str]
 ) -> dict[str, EventTiming]:
-    """The timing of each event type in `names`."""
+    """Return the timing of each event type in `names`."""
     # A scan at the exact time of a discharge still belongs to the stay that ends.
     discharge = _find_adjacent_events(scans, events.get("discharge", make_empty_events()), ties_follow=True)
     censoring = _find_adjacent_events(scans, events.get("censored", make_empty_events())).following
@@ -194,42 +194,42 @@ def _compute_timing(
     scans: ScanRecords, name: str, records: EventRecords, discharge: _AdjacentEvents, censoring: Times
 ) -> EventTiming:
     adjacent = discharge if name == "discharge" else _find_adjacent_events(scans, records)
-    since, until = adjacent.hours_since_event.copy(), adjacent.hours_until_event.copy()
+    hours_since, hours_until = adjacent.hours_since_event.copy(), adjacent.hours_until_event.copy()
     is_death = name == "mortality"  # a death follows every scan, and ends all of a patient's stays
 
     # Where the event or the scan has no time, their order is stated, assumed or unknown.
-    is_after, is_before = (np.broadcast_to(records.after, len(since)) == value for value in (1, 0))
-    undated = adjacent.untimed & ~is_after
-    assumed = undated & (np.isnan(get_scan_times(scans).ms) | records.yes_no) & ~(is_before | is_death)
-    untimed_later = undated & (assumed | is_before | is_death)
-    untimed = (undated & ~untimed_later) | records.may_precede
+    is_after, is_before = (np.broadcast_to(records.after, len(hours_since)) == value for value in (1, 0))
+    has_no_time = adjacent.untimed & ~is_after
+    assumed = has_no_time & (np.isnan(get_scan_times(scans).ms) | records.yes_no) & ~(is_before | is_death)
+    untimed_later = has_no_time & (assumed | is_before | is_death)
+    untimed = (has_no_time & ~untimed_later) | records.may_precede
     unknown = records.unknown | (adjacent.untimed & is_after)
 
     after_censoring = compute_hours_between(censoring, adjacent.following) > 0
     if records.stays is None:  # without stay_id, each discharge ends a stay
         in_later_stay = compute_hours_between(discharge.following, adjacent.following) > 0
-        until[in_later_stay & (until > LONGEST_WINDOW)] = np.inf
+        hours_until[in_later_stay & (hours_until > LONGEST_WINDOW)] = np.inf
         if not is_death:
-            since[compute_hours_between(adjacent.last, discharge.last) > 0] = np.inf
+            hours_since[compute_hours_between(adjacent.last, discharge.last) > 0] = np.inf
         elif not records.yes_no:  # a death without a time may have come years after the discharge
             unknown |= untimed_later & np.isfinite(discharge.hours_until_event)
             untimed_later &= np.isinf(discharge.hours_until_event)
     elif name not in ("discharge", "censored"):
         any_stay = _find_adjacent_events(scans, replace(records, stays=None))
         is_near = any_stay.hours_until_event <= LONGEST_WINDOW
-        until = np.where(is_near, any_stay.hours_until_event, until)
+        hours_until = np.where(is_near, any_stay.hours_until_event, hours_until)
         after_censoring = np.where(is_near, compute_hours_between(censoring, any_stay.following) > 0, after_censoring)
-        since = any_stay.hours_since_event if is_death else since
+        hours_since = any_stay.hours_since_event if is_death else hours_since
 
-    since = np.where(is_after, 0, since)
-    until[is_before & (until == 0)] = np.finfo(float).tiny  # on the scan's day, but known to be later
-    return EventTiming(since, until, untimed, untimed_later, assumed, unknown, after_censoring)
+    hours_since = np.where(is_after, 0, hours_since)
+    hours_until[is_before & (hours_until == 0)] = np.finfo(float).tiny  # on the scan's day, but known to be later
+    return EventTiming(hours_since, hours_until, untimed, untimed_later, assumed, unknown, after_censoring)
 
 
 def find_scans_outside_stays(
     scans: ScanRecords, admissions: EventRecords | None, discharges: EventRecords | None
 ) -> np.ndarray:
-    """The scans with a blank stay, and those that the admission and discharge times put outside every stay."""
+    """Return the mask of scans that have a blank stay, or that admissions and discharges put outside every stay."""
     outside = np.array([not stay for stay in scans.stays]) if scans.stays else np.zeros(len(scans.ids), bool)
     if admissions is None and not (discharges and discharges.is_wide_format):
         return outside
@@ -244,7 +244,7 @@ def find_scans_outside_stays(
 
 
 def compute_hours_to_last_record(scans: ScanRecords, events: Mapping[str, EventRecords]) -> np.ndarray:
-    """Hours from each scan to the last scan or event of its stay; 0 for a scan without a time."""
+    """Return the hours from each scan to the last scan or event of its stay; 0 for a scan without a time."""
     ms = get_scan_times(scans).ms
     last = times.reduce_by_group(np.fmax, ms, encode_ids(get_stay_keys(scans.patients, scans.stays)))
     for records in events.values():
@@ -255,7 +255,7 @@ def compute_hours_to_last_record(scans: ScanRecords, events: Mapping[str, EventR
 
 
 def compute_hours_between(start: Times, end: Times) -> np.ndarray:
-    """In whole days where either has only a date; NaN where either has no time."""
+    """Return `end` - `start` in hours: by whole days where either has only a date, and NaN where either is missing."""
     by_day = start.date_only | end.date_only
     return np.where(by_day, (end.day - start.day) * DAY, end.ms - start.ms) / HOUR
 
@@ -273,17 +273,17 @@ def get_scan_times(scans: ScanRecords) -> Times:
 
 
 def _find_adjacent_events(scans: ScanRecords, events: EventRecords, ties_follow: bool = False) -> _AdjacentEvents:
-    """An event on the scan's day, where either has only a date, is the following one."""
+    """Return the events around each scan. One on the scan's day, where either has only a date, follows the scan."""
     scan_times = get_scan_times(scans)
     if not events.patients:
-        missing, never = make_missing_times(len(scans.ids)), np.full(len(scans.ids), np.inf)
-        return _AdjacentEvents(missing, missing, never, never, np.zeros(len(scans.ids), bool))
+        missing, infinite_hours = make_missing_times(len(scans.ids)), np.full(len(scans.ids), np.inf)
+        return _AdjacentEvents(missing, missing, infinite_hours, infinite_hours, np.zeros(len(scans.ids), bool))
     key_indices: dict[tuple[str, str], int] = {}
     event_key = np.array([key_indices.setdefault(key, len(key_indices)) for key in get_event_keys(events)], int)
     scan_key = np.array([key_indices.get(key, -1) for key in get_scan_keys(scans, events)], int)
     untimed = np.isnan(events.times.ms)
-    dated = events.times.date_only
-    timed = ~untimed & ~dated
+    is_date = events.times.date_only
+    timed = ~untimed & ~is_date
 
     # Times compare by the clock and dates by the day, so search in each of those orders.
     side: Side = "left" if ties_follow else "right"
@@ -291,7 +291,7 @@ def _find_adjacent_events(scans: ScanRecords, events: EventRecords, ties_follow:
         [
             _search_adjacent_rows(scan_key, scan_times.ms, event_key, events.times.ms, timed, side),
             _search_adjacent_rows(scan_key, scan_times.day, event_key, events.times.day, timed, "left"),
-            _search_adjacent_rows(scan_key, scan_times.day, event_key, events.times.day, dated, "left"),
+            _search_adjacent_rows(scan_key, scan_times.day, event_key, events.times.day, is_date, "left"),
         ]
     )
     candidate_times = events.times.select_rows(candidates)  # [6, scans]
@@ -303,15 +303,15 @@ def _find_adjacent_events(scans: ScanRecords, events: EventRecords, ties_follow:
         rows = np.where(mask.any(0), np.choose(distance.argmin(0), candidates), -1)
         return events.times.select_rows(rows), distance.min(0)
 
-    (last, since), (following, until) = select_closest((gap <= 0) & ~follows), select_closest(follows)
+    (last, hours_since), (following, hours_until) = select_closest((gap <= 0) & ~follows), select_closest(follows)
     has_untimed = np.isin(scan_key, event_key[untimed]) | (np.isnan(scan_times.ms) & (scan_key >= 0))
-    return _AdjacentEvents(last, following, since, until, has_untimed)
+    return _AdjacentEvents(last, following, hours_since, hours_until, has_untimed)
 
 
 def _search_adjacent_rows(
     scan_key: np.ndarray, scan_time: np.ndarray, event_key: np.ndarray, time: np.ndarray, mask: np.ndarray, side: Side
 ) -> np.ndarray:
-    """[2, scans]: the rows of the same key's events just before and just after each scan, or -1."""
+    """Return [2, scans]: the rows of the same key's events just before and just after each scan, or -1."""
     rows = np.flatnonzero(mask)
     rows = rows[np.lexsort((time[rows], event_key[rows]))]
     # NumPy orders complex numbers by real part and then by imaginary part: here, by key and then by time.

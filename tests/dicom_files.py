@@ -4,7 +4,7 @@ from pydicom import uid
 
 
 def make_pixels(seed=0):
-    """An asymmetric uint8 image that spans 0..255."""
+    """Return an asymmetric uint8 image that spans 0..255."""
     y, x = np.mgrid[:48, :40]
     pixels = 3 * y + 2 * x + np.random.default_rng(seed).integers(0, 20, y.shape)
     pixels[0, :2] = 0, 255

@@ -1,4 +1,4 @@
-"""Small directories in the layouts of the public data sets."""
+"""Write small directories in the layouts of the public data sets."""
 
 import gzip
 from datetime import datetime, timedelta
@@ -22,7 +22,7 @@ def make_findings(i, order=list):
     return dict.fromkeys(order(FINDINGS), "") | {"Edema": ["1.0", "0.0", "-1.0", ""][i % 4]}
 
 
-def mimic(root):
+def write_mimic_layout(root):
     ids = [dict(dicom_id=f"d{i}", subject_id=10000030 + i // 2, study_id=50414260 + i) for i in range(16)]
     for i, row in enumerate(ids):
         write_image(root / f"files/p10/p{row['subject_id']}/s{row['study_id']}/d{i}.jpg", i)
@@ -43,7 +43,7 @@ def mimic(root):
     return root
 
 
-def chexpert(root):
+def write_chexpert_layout(root):
     for part, patients in (("train", range(10)), ("valid", range(10, 12))):
         rows = []
         for i in patients:

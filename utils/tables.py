@@ -57,13 +57,13 @@ def _normalize_name(name: str) -> str:
 
 
 def encode_ids(ids: Sequence[Any]) -> np.ndarray:
-    """The index of each id among the sorted distinct ids. np.unique would pad every id to the longest one."""
+    """Return the index of each id among the sorted distinct ids. np.unique would pad every id to the longest one."""
     indices = {value: index for index, value in enumerate(sorted(set(ids)))}
     return np.array([indices[value] for value in ids], np.int64)
 
 
 def find_sentinel(values: np.ndarray, candidates: Sequence[int] = SENTINELS) -> int | None:
-    """A likely missing-value code: one of `candidates` that is far larger than all other values, or alone negative."""
+    """Return a likely missing-value code: one of `candidates` far above all other values, or the only negative one."""
     others = values[~np.isin(values, candidates) & ~np.isnan(values)]
     for code in candidates:
         if code in values and (abs(code) > 3 * np.abs(others).max(initial=0) or code < 0 <= others.min()):
@@ -72,7 +72,7 @@ def find_sentinel(values: np.ndarray, candidates: Sequence[int] = SENTINELS) -> 
 
 
 def has_boolean_tokens(tokens: set[str]) -> bool:
-    """Whether these lower-case tokens are yes or no. Beside Y or N, a lone F or T is a third category."""
+    """Return whether these lower-case tokens are yes or no. Beside Y or N, a lone F or T is a third category."""
     has_third_category = len(tokens & {"t", "f"}) == 1 and bool(tokens & {"y", "n", "yes", "no"})
     return tokens <= {*BOOLEAN_TOKENS, "0", "1", "0.0", "1.0"} and not has_third_category
 
@@ -111,7 +111,7 @@ class Table:
         return {name: cells for name, cells in self.columns.items() if _normalize_name(name) not in keys}
 
     def replace_columns(self, columns: Mapping[str, list[str]]) -> "Table":
-        """A table of the same file and lines, with other columns."""
+        """Return a table of the same file and lines, with other columns."""
         table = Table(self.path, columns, self.lines)
         table.encoding = self.encoding
         return table
@@ -138,7 +138,7 @@ class Table:
         return [values[cell] for cell in cells]
 
     def read_ids(self, name: str, unique: bool = False) -> list[str]:
-        """Ids stay text: 007, 7 and NA are three patients."""
+        """Return ids as text, so that 007, 7 and NA are three patients."""
 
         def validate_id(cell: str) -> str:
             if not cell:
@@ -157,7 +157,7 @@ class Table:
         return cells
 
     def read_join_ids(self, name: str) -> list[str]:
-        """Ids of patients or stays in an export. A token such as NULL would merge unrelated rows, and is rejected."""
+        """Return ids of patients or stays. A token such as NULL would merge unrelated rows, and is rejected."""
         ids = self.read_ids(name)
         if token := next((cell for cell in dict.fromkeys(ids) if cell.lower() in MISSING_ID_TOKENS), None):
             raise self.make_error(ids.index(token), name, "marks a missing value; fill in the id or remove the row")
@@ -204,7 +204,7 @@ class Table:
         return np.array(self.convert_column(name, parse_number), np.float64)
 
     def read_flags(self, name: str, required: bool = False, uncertain: float | None = None) -> np.ndarray:
-        """1, 0, or NaN for unknown. With `uncertain`, CheXpert's -1 is allowed, and becomes that value."""
+        """Return 1, 0, or NaN for unknown. With `uncertain`, CheXpert's -1 is allowed, and becomes that value."""
         values = self.read_numbers(name, BOOLEAN_TOKENS, required)
         if uncertain is not None:
             values[values == -1] = uncertain
@@ -213,7 +213,7 @@ class Table:
         return values
 
     def read_paths(self, root: Path | None = None) -> list[str]:
-        """Absolute paths. A relative one starts at `root` or the table's directory; backslashes are accepted."""
+        """Return absolute paths. A relative one starts at `root` or the table's directory, and may use backslashes."""
         directory, paths = os.path.realpath(root or self.path.parent), []
         for cell in self.read_ids("path"):
             path = os.path.join(directory, cell)
@@ -224,7 +224,7 @@ class Table:
 
 
 class _ParseCandidate(NamedTuple):
-    """The rows of a text file under one delimiter, or of one xlsx sheet."""
+    """This holds the rows of a text file under one delimiter, or of one xlsx sheet."""
 
     rows: Rows
     encoding: str = ""
@@ -233,7 +233,7 @@ class _ParseCandidate(NamedTuple):
 
 
 def read_table(path: str | Path, required: Sequence[str], renames: Sequence[tuple[str, str]] = ()) -> Table:
-    """Delimited text (plain, gzipped or zipped) or xlsx. The header is the first row that has the required columns.
+    """Read delimited text (plain, gzipped or zipped) or xlsx. The header is the first row with the required columns.
 
     `renames` holds (canonical name, source name) pairs. A pair whose source column is absent is ignored.
     """
@@ -460,7 +460,7 @@ def _clean_cells(name: str, cells: list[str]) -> list[str]:
 
 
 def write_table(path: Path, columns: Mapping[str, Iterable[Any]]) -> None:
-    """CSV at full precision. NaN is blank, and text that looks like a formula gains a ' that `read_table` removes."""
+    """Write CSV at full precision. NaN is blank, and a formula-like text gains a ' that `read_table` removes."""
 
     def format_value(value: Any) -> str:
         if isinstance(value, str):

@@ -57,17 +57,17 @@ class Times(NamedTuple):
         return np.isnan(self.clock) & ~np.isnan(self.day)
 
     def select_rows(self, rows: np.ndarray) -> "Times":
-        """The times in these rows. Row -1 gives NaN."""
+        """Return the times in `rows`. Row -1 gives NaN."""
         ms, day, clock = (np.append(column, np.nan)[rows] for column in (self.ms, self.day, self.clock))
         return Times(ms, day, clock, self.kind)
 
     def drop_utc_offsets(self) -> "Times":
-        """The same times by the local clock."""
+        """Return the same times by the local clock."""
         return self._replace(ms=self.day * DAY + np.nan_to_num(self.clock), kind=CALENDAR)
 
 
 def parse_time_format(text: str) -> str:
-    """The argparse type of --time-format: one of TIME_FORMATS, or a strptime pattern that holds a whole date."""
+    """Return a valid --time-format: one of TIME_FORMATS, or a strptime pattern that holds a whole date."""
     if text in TIME_FORMATS:
         return text
     sample = datetime(2020, 3, 14, 15, tzinfo=UTC)
@@ -81,7 +81,7 @@ def parse_time_format(text: str) -> str:
 
 
 def convert_days(days: np.ndarray, kind: str = NUMERIC) -> Times:
-    """A whole number of days is a date; a fraction gives the time of day, to the second."""
+    """Convert `days` to times. A whole number is a date; a fraction gives the time of day, to the second."""
     ms = np.rint(days * 86400) * 1000
     day, clock = np.divmod(ms, DAY)
     return Times(ms, day, np.where(clock == 0, np.nan, clock), kind)
@@ -221,7 +221,7 @@ def _infer_date_order(table: Table, name: str, examples: dict[str, str]) -> str:
 
 
 def drop_placeholder_clocks(times: Times, source: str) -> Times:
-    """Databases store a date with a constant time of day, such as 00:00:00 or 23:59:59. Treat those times as dates."""
+    """Convert times to dates where a database stored them with a constant time of day, such as 00:00 or 23:59."""
     if times.kind == NUMERIC:
         return times
     clocks, counts = np.unique(times.clock[np.isfinite(times.clock)], return_counts=True)
@@ -238,7 +238,7 @@ def drop_placeholder_clocks(times: Times, source: str) -> Times:
 
 
 def compute_elapsed_hours(patients: list[str], times: Times) -> np.ndarray:
-    """Hours from each patient's first scan; NaN for a scan without a time.
+    """Return the hours from each patient's first scan; NaN for a scan without a time.
 
     On a day where one of the patient's scans has only a date, their order is unknown. All of that day's
     scans then get the same time, so that none enters another's history.
@@ -251,7 +251,7 @@ def compute_elapsed_hours(patients: list[str], times: Times) -> np.ndarray:
 
 
 def reduce_by_group(function: np.ufunc, values: np.ndarray, groups: np.ndarray) -> np.ndarray:
-    """For each row, np.fmin or np.fmax of the `values` in its group. A group of only NaN gives NaN."""
+    """Return for each row np.fmin or np.fmax of the `values` in its group. A group of only NaN gives NaN."""
     reduced = np.full(len(groups), np.nan)
     function.at(reduced, groups, values)
     return reduced[groups]

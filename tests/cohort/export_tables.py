@@ -1,4 +1,4 @@
-"""Running prepare.py on small tables that are given as text, with | for a line end."""
+"""Run prepare.py on small tables that are given as text, with | for a line end."""
 
 import re
 
@@ -8,7 +8,7 @@ SCANS, EVENTS = "path,patient_id,time|", "patient_id,event,time|"
 
 
 def run_prepare(directory, scans, events, *flags, patients=None, runner=run_script):
-    """The manifest's rows; or with `runner=get_error_message`, the message. Numeric times default to hours."""
+    """Return the manifest's rows, or the message with `runner=get_error_message`. Numeric times default to hours."""
     files = ["--out", directory / "m.csv"]
     for name, text in (("scans", scans), ("events", events), ("patients", patients)):
         if text:
@@ -24,5 +24,5 @@ def run_prepare(directory, scans, events, *flags, patients=None, runner=run_scri
 
 
 def join_cells(rows, *names):
-    """For each row, the named cells as one text, with ? for a blank."""
+    """Return for each row the named cells as one text, with ? for a blank."""
     return [" ".join(row[name] or "?" for name in names) for row in rows]

@@ -20,7 +20,7 @@ def prepare_dataset(tmp_path, name, root, *flags):
 
 
 def test_mimic(tmp_path):
-    rows = prepare_dataset(tmp_path, "mimic", public_layouts.mimic(tmp_path / "mimic"))
+    rows = prepare_dataset(tmp_path, "mimic", public_layouts.write_mimic_layout(tmp_path / "mimic"))
     assert all((tmp_path / row["path"]).exists() for row in rows)
     assert [row["edema"] for row in rows[:5]] == ["1", "0", "", "0", ""]
     assert [row["split"] for row in rows[11:15]] == ["train", "val", "val", "test"]
@@ -29,7 +29,7 @@ def test_mimic(tmp_path):
 
 def test_chexpert_in_a_renamed_directory(tmp_path):
     rows = prepare_dataset(
-        tmp_path, "chexpert", public_layouts.chexpert(tmp_path / "renamed"), "--uncertain", "positive"
+        tmp_path, "chexpert", public_layouts.write_chexpert_layout(tmp_path / "renamed"), "--uncertain", "positive"
     )
     assert all((tmp_path / row["path"]).exists() for row in rows)
     assert [row["edema"] + row["no_finding"] for row in rows[:4]] == ["10", "00", "10", "00"]
@@ -39,7 +39,7 @@ def test_chexpert_in_a_renamed_directory(tmp_path):
 
 @pytest.mark.parametrize("root", ["", "CheXpert-v1.0 batch 1 (validate & csv)"])
 def test_chexpert_in_stanfords_batches(tmp_path, root):
-    first = public_layouts.chexpert(tmp_path / "CheXpert-v1.0 batch 1 (validate & csv)")
+    first = public_layouts.write_chexpert_layout(tmp_path / "CheXpert-v1.0 batch 1 (validate & csv)")
     for i, patient in enumerate(sorted((first / "train").iterdir())):
         batch = tmp_path / f"CheXpert-v1.0 batch {i // 4 + 2} (train {i // 4 + 1})"
         batch.mkdir(exist_ok=True)
@@ -113,7 +113,7 @@ def test_nih_first_effusion(real_data, tmp_path):
 
 
 def prepare_mimic_iv(directory, mimic_iv, scans):
-    """`scans` are pairs of a subject and a time."""
+    """Return the manifest's rows for `scans`, which are pairs of a subject and a time."""
     ids = [dict(dicom_id=f"d{i}", subject_id=subject, study_id=i) for i, (subject, _) in enumerate(scans)]
     acquisitions = [dict(ViewPosition="AP", StudyDate=f"{t:%Y%m%d}", StudyTime=int(f"{t:%H%M%S}")) for _, t in scans]
     write_rows(directory / "mimic-cxr-2.0.0-metadata.csv", [a | b for a, b in zip(ids, acquisitions, strict=True)])
@@ -126,7 +126,7 @@ def prepare_mimic_iv(directory, mimic_iv, scans):
 
 
 def prepare_mimic_iv_tables(directory, scans, admissions, transfers="", icu="", procedures="", patients=""):
-    """The tables' rows are given as text, with | before each row. `scans` are pairs of a subject and an ISO time."""
+    """Return the manifest's rows for tables given as text, with | before each row, and scans with ISO times."""
     tables = {
         "hosp/admissions": "subject_id,hadm_id,edregtime,admittime,dischtime,deathtime,hospital_expire_flag"
         + admissions,
@@ -210,7 +210,7 @@ def test_mimic_iv_draws_a_stratified_test_split(tmp_path):
 
 
 def test_mimic_takes_a_lateral_view_from_the_view_code(tmp_path):
-    metadata = public_layouts.mimic(tmp_path) / "mimic-cxr-2.0.0-metadata.csv.gz"
+    metadata = public_layouts.write_mimic_layout(tmp_path) / "mimic-cxr-2.0.0-metadata.csv.gz"
     with gzip.open(metadata, "rt") as file:
         rows = list(csv.DictReader(file))[:3]
     meanings = zip(rows, ["left lateral", "", "antero-posterior"], strict=True)

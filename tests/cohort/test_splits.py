@@ -8,7 +8,7 @@ EXPECTED_COUNTS = {("test", ""): 10, ("val", "0"): 8, **{("train", k): 8 for k i
 
 
 def get_assignments(directory, patients, *flags):
-    """Every tenth patient has an event."""
+    """Return each patient's split and fold, in a cohort where every tenth patient has an event."""
     scans = SCANS + "|".join(f"{p}-{t}.png,{p},{t}" for p in patients for t in (0, 9.5))
     rows = run_prepare(directory, scans, EVENTS + "|".join(f"{p},icu,20" for p in patients if p % 10 == 0), *flags)
     assignments = {(int(row["patient_id"]), (row["split"], row["fold"])) for row in rows}

@@ -1,4 +1,4 @@
-"""Strings that manifests and models store. A rename in the code must not change them."""
+"""Pin the strings that manifests and models store. A rename in the code must not change them."""
 
 import numpy as np
 from export_tables import EVENTS, run_prepare

@@ -10,12 +10,12 @@ ADVERSE = ["icu", "intubation", "mortality"]
 
 
 def compute_gap(start, end):
-    """Hours between two times, each a pair of hours and whether only its date is written."""
+    """Return the hours between two times, each a pair of hours and whether only its date is written."""
     return 24 * (end[0] // 24 - start[0] // 24) if start[1] or end[1] else end[0] - start[0]
 
 
 def compute_expected_row(scan, ed, events, patient_events, by_stay, event_after):
-    """The label rules, one scan at a time."""
+    """Apply the label rules to one scan."""
 
     def is_unordered(t):
         return (scan[1] or t[1]) and compute_gap(scan, t) == 0
@@ -48,7 +48,7 @@ def compute_expected_row(scan, ed, events, patient_events, by_stay, event_after)
     censoring_times = [t for name, t in events if name == "censored" and compute_gap(scan, t) == end]
 
     def list_observed_gaps(*names):
-        """An event is observed unless it follows the censoring."""
+        """Return the hours to the later events that do not follow the censoring."""
         if end is not None and list_past_gaps("censored"):
             return []
         first = min(censoring_times, default=None)
