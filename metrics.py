@@ -8,7 +8,6 @@ Undefined results are NaN. SciPy and scikit-learn take a second to load, so the 
 
 import functools
 import math
-import warnings
 from collections.abc import Sequence
 from statistics import NormalDist
 from typing import NamedTuple
@@ -19,6 +18,10 @@ Z_95 = NormalDist().inv_cdf(0.975)
 NAN = math.nan
 SMALL_SAMPLE = 20  # with fewer groups than this in a class, percentile intervals are too narrow
 CERTAINTY_TOLERANCE = 1e-12  # a risk this close to 0 or 1 has no usable logit
+MAX_WEIGHT = 100  # of a scan that stands for censored ones
+COX_PRIOR_STDS = (2.0, 0.25, 0.25)  # of the linear, quadratic and cubic term: curvature needs many censored scans
+MIN_REPRESENTED_FRACTION = 0.75
+MIN_SLOPE = 0.05  # of a recalibration, which must keep the ranking
 
 
 class Sample:
@@ -147,7 +150,83 @@ def compute_auprc(sample: Sample) -> float:
     return float(np.average(precisions, weights=fold_weights)) if precisions else NAN
 
 
-# Corrections for cross-validation, censoring and multiple tests
+# Censoring
+
+
+def compute_censoring_weights(
+    y: np.ndarray, hours: np.ndarray, scores: np.ndarray | None = None, are_midpoints: bool = False
+) -> np.ndarray:
+    """Return for each scan the inverse probability that its label was observed, or 0 where `y` is NaN.
+
+    hours: the time at which `y` became known or, where `y` is NaN, was censored. A scan with NaN hours is outside the
+        censoring model: it has a weight of 1 if `y` is known, and is unknown, not censored, if it is not.
+    scores: the covariate of a Cox model of the censoring time. Without them, the estimate is Kaplan-Meier's.
+    are_midpoints: `hours` are the midpoints of windows, so half of a window's censoring precedes its events, as in an
+        actuarial life table. Otherwise an outcome precedes censoring at the same time.
+    """
+    y, hours = np.asarray(y, np.float64), np.asarray(hours, np.float64)
+    is_blank, has_time = np.isnan(y), ~np.isnan(hours)
+    weights = np.where(is_blank, 0.0, 1.0)
+    if not (is_blank & has_time).any():
+        return weights
+    hours, is_censored = hours[has_time], is_blank[has_time]
+    covariates = np.zeros((len(hours), 0)) if scores is None else _expand_ranks(np.asarray(scores)[has_time])
+    if are_midpoints:  # add a copy of the cohort in which censoring comes first
+        hours = np.append(hours, np.where(is_censored, np.nextafter(hours, -np.inf), hours))
+        is_censored, covariates = np.tile(is_censored, 2), np.tile(covariates, (2, 1))
+    hazards = _fit_cumulative_hazards(hours, is_censored, covariates)[: has_time.sum()]
+    weights[has_time] *= np.exp(hazards.clip(max=math.log(MAX_WEIGHT)))
+    return weights
+
+
+def _expand_ranks(scores: np.ndarray) -> np.ndarray:
+    """Return [scans, 3]: Legendre polynomials of the ranks, which are bounded and independent of the score's scale."""
+    from scipy import stats
+
+    quantiles = (stats.rankdata(np.nan_to_num(scores)) - 0.5) / len(scores)
+    return np.polynomial.legendre.legvander(2 * quantiles - 1, len(COX_PRIOR_STDS))[:, 1:] * COX_PRIOR_STDS
+
+
+def _fit_cumulative_hazards(hours: np.ndarray, is_censored: np.ndarray, covariates: np.ndarray) -> np.ndarray:
+    """Return each scan's cumulative hazard of censoring before its `hours`, from a Cox model with Efron's ties."""
+    from scipy import optimize
+
+    times, tie_counts = np.unique(hours[is_censored], return_counts=True)
+    passed_counts = np.searchsorted(times, hours)  # how many of the censoring `times` precede each scan's hours
+    time_indices = np.arange(len(times)).repeat(tie_counts)  # one element for each censored scan
+    tie_fractions = (tie_counts.cumsum()[time_indices] - np.arange(len(time_indices))) / tie_counts[time_indices]
+
+    def sum_risk_sets(ratios: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Return for each time the total hazard ratio of the scans that are censored then, and of those that remain."""
+        remaining = np.bincount(passed_counts, ratios, len(times) + 1)[:0:-1].cumsum()[::-1]
+        return np.bincount(passed_counts[is_censored], ratios[is_censored]), remaining
+
+    def compute_loss_and_gradient(coefficients: np.ndarray) -> tuple[float, np.ndarray]:
+        log_ratios = covariates @ coefficients
+        ratios = np.exp(log_ratios)
+        censored, remaining = sum_risk_sets(ratios)
+        at_risk = remaining[time_indices] + tie_fractions * censored[time_indices]
+        hazards = np.append(0, np.bincount(time_indices, 1 / at_risk).cumsum())[passed_counts]
+        hazards[is_censored] += np.bincount(time_indices, tie_fractions / at_risk)[passed_counts[is_censored]]
+        loss = np.log(at_risk).sum() - log_ratios[is_censored].sum() + coefficients @ coefficients / 2
+        return loss, (ratios * hazards - is_censored) @ covariates + coefficients
+
+    ratios = np.ones(len(hours))
+    if count := covariates.shape[1]:
+        fit = optimize.minimize(compute_loss_and_gradient, np.zeros(count), jac=True, bounds=[(-20, 20)] * count)
+        ratios = np.exp(covariates @ fit.x)
+    censored, remaining = sum_risk_sets(ratios)
+    increments = tie_counts / censored * np.log1p(censored / remaining.clip(1e-200))  # Kaplan-Meier's, for ratios of 1
+    return ratios * np.append(0, increments.cumsum())[passed_counts]
+
+
+def has_enough_follow_up(weights: np.ndarray, hours: np.ndarray) -> bool:
+    """Return whether scans with a probability of observation of 5% or more stand for most of those with `hours`."""
+    timed_weights = weights[~np.isnan(hours)]
+    return bool(timed_weights[timed_weights <= 20].sum() >= MIN_REPRESENTED_FRACTION * len(timed_weights))
+
+
+# Corrections for cross-validation and multiple tests
 
 
 def compute_cv_se_factor(fold_count: int) -> float:
@@ -163,38 +242,6 @@ def assign_quantile_bins(scores: np.ndarray) -> np.ndarray:
     """Each score's index among at most 10 quantile bins of at least 20 scores. Tied scores share a bin."""
     bin_count = np.clip(len(scores) // 20, 1, 10)
     return (count_lower_scores(scores, scores) * bin_count // len(scores)).astype(int)
-
-
-def compute_censoring_weights(windows: np.ndarray, scores: np.ndarray) -> np.ndarray | None:
-    """[2, scans with a known label]: the inverse probability of that label being observed, given the score.
-
-    `windows` is [scans, windows]: one event's labels from the shortest window to the evaluated one, NaN if censored.
-    The probability is the Kaplan-Meier estimate within quantile bins of the score. Labels give only the window in which
-    a scan was censored: row 0 places censoring at its start, and row 1 at its end. Returns None if the probability
-    cannot be estimated, because many censored scans are in bins with no negative or with a probability below 0.05.
-    """
-    y, window_count = windows[:, -1], windows.shape[1]
-    censored, positive = np.isnan(y), y == 1
-    if not censored.any():
-        return np.broadcast_to(1.0, (2, len(y)))
-    event_window, censoring_window = (windows == 1).argmax(1), np.isnan(windows).argmax(1)
-    last_window = np.select([positive, censored], [event_window, censoring_window], window_count - 1)
-
-    probabilities, unsupported_count = np.empty((2, len(y))), 0
-    bins = assign_quantile_bins(scores)
-    for in_bin in bins == np.unique(bins)[:, None]:
-        exits, events, lost = (
-            np.bincount(last_window[mask], minlength=window_count)
-            for mask in (in_bin, in_bin & positive, in_bin & censored)
-        )
-        at_risk = exits[::-1].cumsum()[::-1]
-        early = np.cumprod(1 - lost / np.maximum(at_risk, 1))
-        late = np.append(1, np.cumprod(1 - lost / np.maximum(at_risk - events, 1)))
-        probabilities[0, in_bin] = early[last_window[in_bin]]
-        probabilities[1, in_bin] = late[last_window[in_bin] + ~positive[in_bin]]  # a window's events come first
-        if early[-1] < 0.05 or not np.any(y[in_bin] == 0):
-            unsupported_count += lost.sum()
-    return 1 / probabilities[:, ~censored] if unsupported_count < max(5, 0.02 * len(y)) else None
 
 
 def adjust_holm(p_values: Sequence[float]) -> np.ndarray:
@@ -230,11 +277,6 @@ class Bootstrap(NamedTuple):
     def subtract_replicates(self, other: "Bootstrap") -> "Bootstrap":
         """Both must come from the same groups and seed."""
         return Bootstrap(self.value - other.value, self.replicates - other.replicates, min(self.size, other.size))
-
-    def add_uncertainty(self, alternative: float) -> "Bootstrap":
-        """Shift replicates up and down by the distance to `alternative`, the value under another assumption."""
-        errors = (alternative - self.value) * np.resize([1, -1], len(self.replicates))
-        return self._replace(replicates=self.replicates + errors)
 
 
 @functools.lru_cache(maxsize=2)
@@ -427,11 +469,48 @@ def compute_calibration(sample: Sample) -> Calibration:
         ratio = Interval(*np.exp(log_ratio))
     if has_infinite_log_loss(sample):
         return Calibration(brier, ratio)
-    return Calibration(brier, ratio, *_fit_intercept_and_slope(sample))
+    return Calibration(brier, ratio, *_estimate_intercept_and_slope(sample))
 
 
-def _fit_intercept_and_slope(sample: Sample) -> tuple[Interval, Interval]:
+def fit_recalibration(
+    log_odds: np.ndarray, y: np.ndarray, weights: np.ndarray, has_slope: bool, is_regularized: bool = True
+) -> tuple[float, float]:
+    """Return the slope and intercept of a logistic regression on `log_odds`. Without `has_slope`, the slope is 1.
+
+    is_regularized: the slope is at least MIN_SLOPE, and Platt's (1999) smoothed targets keep the fit finite where a
+    class is absent or the classes are separable. Otherwise this is the maximum-likelihood fit.
+    """
+    log_odds, y, weights = (np.asarray(values, np.float64)[weights > 0] for values in (log_odds, y, weights))
+    targets = np.where(y == 1, 1 - 1 / (y.sum() + 2), 1 / ((1 - y).sum() + 2)) if is_regularized else y
+    slope, ones = 1.0, np.ones((len(y), 1))
+    if has_slope and np.ptp(log_odds) > 1e-9:
+        mean, std = log_odds.mean(), log_odds.std()
+        coefficients = _fit_logistic_regression(np.column_stack([(log_odds - mean) / std, ones]), targets, weights)
+        slope = float(coefficients[0] / std)
+        if slope >= MIN_SLOPE or not is_regularized:
+            return slope, float(coefficients[1] - slope * mean)
+        slope = MIN_SLOPE
+    return slope, float(_fit_logistic_regression(ones, targets, weights, offsets=slope * log_odds)[0])
+
+
+def _fit_logistic_regression(
+    inputs: np.ndarray, targets: np.ndarray, weights: np.ndarray, offsets: np.ndarray | float = 0, penalty: float = 0
+) -> np.ndarray:
+    """Return the coefficients of `inputs`. Unlike scikit-learn's, this fit takes `offsets` and fractional `targets`."""
     from scipy import optimize, special
+
+    def compute_loss_and_gradient(coefficients: np.ndarray) -> tuple[float, np.ndarray]:
+        logits = inputs @ coefficients + offsets
+        loss = weights @ (np.logaddexp(0, logits) - targets * logits) + penalty * coefficients @ coefficients / 2
+        gradient = (weights * (special.expit(logits) - targets)) @ inputs + penalty * coefficients
+        return loss / weights.sum(), gradient / weights.sum()
+
+    start = np.zeros(inputs.shape[1])
+    return optimize.minimize(compute_loss_and_gradient, start, method="L-BFGS-B", jac=True, tol=1e-14).x
+
+
+def _estimate_intercept_and_slope(sample: Sample) -> tuple[Interval, Interval]:
+    from scipy import special
 
     # A correct risk of 0 or 1 adds nothing to the likelihood of either fit.
     uncertain = np.abs(sample.y - sample.scores) > CERTAINTY_TOLERANCE
@@ -440,23 +519,16 @@ def _fit_intercept_and_slope(sample: Sample) -> tuple[Interval, Interval]:
     if not (len(positive_logits) and len(negative_logits)):
         return Interval(), Interval()
 
-    def compute_influence(inputs: np.ndarray, fitted: np.ndarray) -> np.ndarray:
-        """Each scan's influence on the last coefficient of a logistic regression on `inputs`."""
+    def estimate_coefficient(has_slope: bool) -> Interval:
+        slope, intercept = fit_recalibration(logits, y, weights, has_slope, is_regularized=False)
+        fitted = special.expit(slope * logits + intercept)
+        inputs = np.vander(logits - logits[uncertain].mean(), 1 + has_slope)  # the estimated coefficient comes first
         information = (inputs.T * weights * fitted * (1 - fitted)) @ inputs
-        return weights * (y - fitted) * (inputs @ np.linalg.pinv(information)[-1])
+        influence = weights * (y - fitted) * (inputs @ np.linalg.pinv(information)[0])
+        return _add_sandwich_limits(slope if has_slope else intercept, influence, sample)
 
-    # The intercept is the shift of the logits that makes the mean risk equal the event rate.
-    ones = np.ones((len(y), 1))
-    shift = optimize.brentq(lambda shift: weights @ (special.expit(logits + shift) - y), -60, 60)
-    intercept = _add_sandwich_limits(shift, compute_influence(ones, special.expit(logits + shift)), sample)
-
-    if positive_logits.min() >= negative_logits.max() or negative_logits.min() >= positive_logits.max():
-        return intercept, Interval()  # the classes are separated, so the slope is infinite
-    logit_std = logits[uncertain].std()
-    inputs = np.column_stack([ones, (logits - logits[uncertain].mean()) / logit_std])
-    coefficients = _fit_logistic_regression(inputs, y, weights, C=1e12)
-    influence = compute_influence(inputs, special.expit(inputs @ coefficients))
-    return intercept, _add_sandwich_limits(coefficients[-1] / logit_std, influence / logit_std, sample)
+    are_separated = positive_logits.min() >= negative_logits.max() or negative_logits.min() >= positive_logits.max()
+    return estimate_coefficient(False), Interval() if are_separated else estimate_coefficient(True)
 
 
 def _add_sandwich_limits(value: float, influence: np.ndarray, sample: Sample) -> Interval:
@@ -473,15 +545,6 @@ def _compute_logits(risks: np.ndarray) -> np.ndarray:
     return np.log(risks / (1 - risks))
 
 
-def _fit_logistic_regression(inputs: np.ndarray, y: np.ndarray, weights: np.ndarray, C: float) -> np.ndarray:
-    """The coefficients of `inputs`, with no separate intercept. `C` is the inverse L2 penalty."""
-    from sklearn.linear_model import LogisticRegression
-
-    model = LogisticRegression(C=C, fit_intercept=False, solver="newton-cholesky", tol=1e-10)
-    with warnings.catch_warnings(action="ignore"):  # near separation, scikit-learn warns as it switches solver
-        return model.fit(inputs, y, weights).coef_[0]
-
-
 def compute_calibration_curve(sample: Sample) -> tuple[np.ndarray, np.ndarray]:
     """Predicted risks and their smoothed event rates: a logistic regression on a natural cubic spline of the logit.
 
@@ -494,7 +557,7 @@ def compute_calibration_curve(sample: Sample) -> tuple[np.ndarray, np.ndarray]:
     if len(knots) < 3 or min(sample.y.sum(), (~sample.y).sum()) < 10:
         return np.empty(0), np.empty(0)
     basis = interpolate.CubicSpline(knots, np.eye(len(knots)), bc_type="natural")
-    coefficients = _fit_logistic_regression(basis(logits.clip(knots[0], knots[-1])), sample.y, sample.weights, C=100)
+    coefficients = _fit_logistic_regression(basis(logits.clip(knots[0], knots[-1])), sample.y, sample.weights, 0, 0.01)
     grid = np.linspace(knots[0], knots[-1], 200)
     return special.expit(grid), special.expit(basis(grid) @ coefficients)
 

@@ -21,7 +21,6 @@ TRUE_AUC = 0.77
 PREVALENCE = 0.15
 SEPARATION = 2**0.5 * NormalDist().inv_cdf(TRUE_AUC)  # the difference between the class means, in standard deviations
 FEATURE_COUNT = 20
-WINDOW_HOURS = np.array([24, 48, 72, 96])
 Trial = Callable[[np.random.Generator], Mapping[str, bool]]
 
 
@@ -107,19 +106,22 @@ def run_few_events_trial(rng: np.random.Generator, event_count: int, true_auc: f
     return check_auc_inference(Sample(y, scores), Sample(y, other_scores), true_auc)
 
 
+def censor_outcomes(
+    event_hours: np.ndarray, end_hours: np.ndarray, window: float = 96
+) -> tuple[np.ndarray, np.ndarray]:
+    """Return the labels of a window, NaN where follow-up ended before it, and the hours for which each was observed."""
+    y = np.where(event_hours <= np.minimum(window, end_hours), 1, np.where(end_hours < window, np.nan, 0))
+    return y, np.minimum(np.minimum(event_hours, end_hours), window)
+
+
 def run_censoring_trial(rng: np.random.Generator, earliest: float, latest: float) -> dict[str, bool]:
     """The score says only whether a patient is censored with probability 0.1 or 0.75, so its true AUC is 0.5."""
-    scores, event_hours = rng.random(2000), rng.exponential(300, (2000, 1))
+    scores, event_hours = rng.random(2000), rng.exponential(300, 2000)
     is_censored = rng.random(2000) < np.where(scores < 0.5, 0.1, 0.75)
-    end_hours = np.where(is_censored, rng.uniform(earliest, latest, 2000), np.inf)[:, None]
-    windows = np.where(
-        event_hours <= np.minimum(WINDOW_HOURS, end_hours), 1, np.where(end_hours < WINDOW_HOURS, np.nan, 0)
-    )
-    known = ~np.isnan(windows[:, -1])
-    weights = metrics.compute_censoring_weights(windows, scores)
-    assert weights is not None
-    sample, late, unweighted = (Sample(windows[known, -1], scores[known], weights=row) for row in [*weights, None])
-    bootstrap = metrics.bootstrap_auc(sample, 200).add_uncertainty(late.auc)
+    y, hours = censor_outcomes(event_hours, np.where(is_censored, rng.uniform(earliest, latest, 2000), np.inf))
+    known, weights = ~np.isnan(y), metrics.compute_censoring_weights(y, hours, scores)
+    sample, unweighted = Sample(y[known], scores[known], weights=weights[known]), Sample(y[known], scores[known])
+    bootstrap = metrics.bootstrap_auc(sample, 200)
     return {
         "AUC covered": contains_value(metrics.compute_auc_interval(sample, bootstrap), 0.5),
         "Beats chance": sample.auc > 0.5 and metrics.compute_chance_p(sample, bootstrap) < 0.05,

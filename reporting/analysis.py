@@ -72,18 +72,14 @@ class Analysis:
         key = (model, label, mask.tobytes(), se_factor)
         if key not in self._cache:
             y, scores = self.study.y_true[label], self.study.scores[model][label]
-            windows = np.column_stack([self.study.y_true[window][mask] for window in self.study.windows[label]])
+            hours, are_midpoints = self.study.observed_hours[label]
+            weights = metrics.compute_censoring_weights(y[mask], hours[mask], scores[mask], are_midpoints)
             known = mask & ~np.isnan(y)
-            weights: np.ndarray | None = np.ones((2, known.sum()))
-            if to_snake_case(label) not in FINDINGS:  # a blank finding is uncertain, not censored
-                weights = metrics.compute_censoring_weights(windows, scores[mask])
-            if weights is None:
-                known[:], weights = False, np.ones((2, 0))
+            if not metrics.has_enough_follow_up(weights, hours[mask]):
+                known[:] = False
             groups, folds = self.get_groups(known), self.study.get_folds(known)
-            sample, late_sample = (Sample(y[known], scores[known], groups, folds, row, se_factor) for row in weights)
+            sample = Sample(y[known], scores[known], groups, folds, weights[known[mask]], se_factor)
             bootstrap = metrics.bootstrap_auc(sample, self.replicate_count, self.seed)
-            if (known != mask).any():
-                bootstrap = bootstrap.add_uncertainty(late_sample.auc)
             self._cache[key] = sample, bootstrap
         return self._cache[key]
 

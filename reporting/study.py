@@ -12,6 +12,7 @@ from typing import Any
 
 import numpy as np
 
+from cohort import follow_up
 from cohort.labels import TASKS
 from cohort.manifest import get_task_mask, read_scan_ids
 from cohort.predictions import PredictionTable
@@ -110,6 +111,11 @@ def find_first_scans(patients: np.ndarray, hours: np.ndarray, mask: np.ndarray) 
     return rows[np.unique(patients[rows], return_index=True)[1]]
 
 
+def has_exact_times(manifest: Table, label: str) -> bool:
+    parsed = follow_up.parse_label(label)
+    return parsed is not None and label in manifest and parsed[0] + follow_up.HOURS_SUFFIX in manifest
+
+
 def find_windows(label: str, columns: Iterable[str]) -> list[str]:
     """The labels of the same event among `columns`, from the shortest window up to and including `label`."""
     target = WINDOWED_LABEL.fullmatch(label)
@@ -161,6 +167,15 @@ class Study:
         unique_negatives = -1 - np.arange(len(self.scan_ids))  # a scan without a patient_id is a separate group
         self.patient_indices = np.where(self.patient_ids == "", unique_negatives, encode_ids(self.patient_ids.tolist()))
         self._exclude_withheld_scans()
+        self.observed_hours = {label: self._read_observed_hours(label) for label in self.labels}
+
+    def _read_observed_hours(self, label: str) -> tuple[np.ndarray, bool]:
+        """Return the hours until `label` became known or was censored, and whether they are midpoints of windows."""
+        hours = follow_up.infer_observed_hours({window: self.y_true[window] for window in self.windows[label]}, label)
+        if self.manifest is None or not has_exact_times(self.manifest, label):
+            return hours, True
+        exact_hours = follow_up.read_observed_hours(self.manifest, label)[self.manifest_rows]
+        return np.where(self.manifest_rows >= 0, exact_hours, hours), False
 
     def _add_file(self, model: str, run_index: int, file: PredictionTable) -> None:
         rows = np.array([self._scan_indices[scan] for scan in file.scans], int)

@@ -154,10 +154,9 @@ def describe_methods(
         )
     if any(row.get("censored") for row in metric_rows):
         sentences.append(
-            "All statistics weight each scan by the inverse probability that its label was observed, estimated by "
-            "Kaplan-Meier over the label windows within quantile bins of the model's score. This assumes that, given "
-            "the score, censoring is independent of the outcome. Estimates place censoring at the start of its window; "
-            "the AUC's bootstrap intervals and t-tests also allow for any later time in it."
+            "All statistics weight each scan by the inverse probability that its label was observed, estimated by a "
+            "Cox model of the censoring time given the model's score. This assumes that, given the score, censoring is "
+            "independent of the outcome."
         )
     if sensitivity:
         baseline_note = " (for the baseline, on cross-validation among its training patients)"

@@ -117,17 +117,79 @@ def test_holm_adjustment_skips_undefined_tests():
     np.testing.assert_allclose(actual, [0.09, math.nan, 0.04, 0.09, 0.025, 0.6])
 
 
-@pytest.mark.parametrize("row, censoring_hours", [(0, [24, 48, 72]), (1, [23, 47, 71])])
-def test_censoring_weights_reproduce_scipys_kaplan_meier_estimate(row, censoring_hours):
-    rng, windows = np.random.default_rng(0), np.array([24, 48, 72, 96])
-    event, censoring = rng.choice([10, 30, 60, 90, 200], 500), rng.choice([*censoring_hours, 200, 200], 500)
-    labels = np.where(event[:, None] <= np.minimum(windows, censoring[:, None]), 1, 0).astype(float)
-    labels[(labels == 0) & (censoring[:, None] < windows)] = np.nan
-    weights = metrics.compute_censoring_weights(labels, np.zeros(500))[row]
-    times = stats.CensoredData.right_censored(np.minimum(event, censoring), censoring < event)
-    y = labels[:, -1]
-    assert np.average(y[~np.isnan(y)], weights=weights) == pytest.approx(stats.ecdf(times).cdf.evaluate(96))
-    assert weights.sum() == pytest.approx(500)
+def simulate_follow_up(seed, count=300):
+    """Return a strong score, and event and censoring hours. Independent censoring blanks about 30% of labels."""
+    rng = np.random.default_rng(seed)
+    scores = rng.normal(size=count)
+    return scores, rng.exponential(200 * np.exp(-1.2 * scores)), rng.exponential(200, count)
+
+
+@pytest.mark.parametrize("resolution", [1e-6, 24])
+@pytest.mark.parametrize("scores", [None, np.zeros(300)])
+def test_censoring_weights_reproduce_scipys_kaplan_meier_estimate(resolution, scores):
+    event_hours, end_hours = np.ceil(np.array(simulate_follow_up(0)[1:]) / resolution) * resolution
+    y, hours = intervals.censor_outcomes(event_hours, end_hours)
+    weights = metrics.compute_censoring_weights(y, hours, scores)
+    times = stats.CensoredData.right_censored(np.minimum(event_hours, end_hours), end_hours < event_hours)
+    assert weights[y == 1].sum() / 300 == pytest.approx(stats.ecdf(times).cdf.evaluate(96))
+    assert weights.sum() == pytest.approx(300) and not weights[np.isnan(y)].any()
+
+
+def test_midpoints_give_the_actuarial_estimate():
+    y, hours = np.repeat([1, np.nan, 0], [30, 40, 30]), np.repeat([48, 48, 96], [30, 40, 30])
+    weights = metrics.compute_censoring_weights(y, hours, are_midpoints=True)
+    assert [weights[y == 1].sum() / 100, weights.sum()] == pytest.approx([30 / (100 - 40 / 2), 100])
+
+
+@pytest.mark.parametrize(
+    "seed, expected", list(enumerate([0.87086353852, 0.76777563959, 0.88314706779, 0.83140503622]))
+)
+def test_weighted_auc_matches_scikit_survival(seed, expected):
+    """`expected` is from cumulative_dynamic_auc(outcomes, outcomes, scores, 96) of scikit-survival 0.28.0."""
+    scores, event_hours, end_hours = simulate_follow_up(seed)
+    y, hours = intervals.censor_outcomes(event_hours, end_hours)
+    known = ~np.isnan(y)
+    for covariate, tolerance in ((None, 1e-9), (scores, 0.02)):
+        weights = metrics.compute_censoring_weights(y, hours, covariate)
+        assert Sample(y[known], scores[known], weights=weights[known]).auc == pytest.approx(expected, abs=tolerance)
+        assert metrics.has_enough_follow_up(weights, hours)
+
+
+def test_censoring_weights_depend_only_on_ranks_and_ignore_scans_without_a_time():
+    scores, event_hours, end_hours = simulate_follow_up(0)
+    y, hours = intervals.censor_outcomes(event_hours, end_hours * np.exp(scores))
+    expected = metrics.compute_censoring_weights(y, hours, scores)
+    extended = np.append(y, [1, 0, np.nan]), np.append(hours, [np.nan] * 3), np.append(np.exp(9 * scores), [1, 2, 3])
+    np.testing.assert_allclose(metrics.compute_censoring_weights(*extended), [*expected, 1, 1, 0])
+
+
+def test_censoring_weights_are_bounded_for_any_input():
+    rng = np.random.default_rng(0)
+    for count in [0, 1, 2, 5, 20, 500] * 20:
+        y, hours = rng.choice([0, 1, np.nan], count, p=rng.dirichlet([0.5] * 3)), rng.choice([0, 5, 96, np.inf], count)
+        scores = np.where(rng.random(count) < 0.1, rng.choice([np.nan, np.inf], count), np.isnan(y))
+        weights = metrics.compute_censoring_weights(y, hours, scores, are_midpoints=rng.random() < 0.5)
+        assert ((weights[~np.isnan(y)] >= 1) & (weights[~np.isnan(y)] < 100.001)).all() and len(weights) == count
+
+
+def test_recalibration_with_censoring_weights_keeps_a_calibrated_model():
+    scores, event_hours, end_hours = simulate_follow_up(0, 20_000)
+    y, hours = intervals.censor_outcomes(event_hours, end_hours / 2)
+    log_odds = np.log(np.expm1(96 / 200 * np.exp(1.2 * scores)))
+    weights = metrics.compute_censoring_weights(y, hours, log_odds)
+    assert metrics.fit_recalibration(log_odds, y, weights, True) == pytest.approx([1, 0], abs=0.05)
+    assert metrics.fit_recalibration(log_odds, y, np.sign(weights), False)[1] > 0.3
+
+
+@pytest.mark.parametrize("y, is_slope_fitted", [([0, 0, 0, 0], False), ([1, 1, 0, 0], False), ([0, 0, 1, 1], True)])
+@pytest.mark.parametrize("scale", [1e-4, 1, 20])
+def test_regularized_recalibration_is_finite_and_keeps_the_ranking(y, is_slope_fitted, scale):
+    log_odds, y = scale * np.array([-2, -1, 0, 1]), np.array(y)
+    mean_target = np.where(y, 1 - 1 / (y.sum() + 2), 1 / (6 - y.sum())).mean()
+    for has_slope in (True, False):
+        slope, intercept = metrics.fit_recalibration(log_odds, y, np.ones(4), has_slope)
+        assert special.expit(slope * log_odds + intercept).mean() == pytest.approx(mean_target, abs=1e-5)
+        assert (slope > 0.05 if is_slope_fitted and scale <= 1 else slope == 0.05) if has_slope else slope == 1
 
 
 def test_intervals_cover_the_true_auc_with_censoring_inside_a_window():

@@ -133,10 +133,10 @@ def test_identifying_site_names_are_replaced(tmp_path):
 
 
 def write_censored_cohort(censored_fractions, windows=(24, 48, 72, 96)):
-    """The score marks half of the patients, and says nothing else. Each half has a fraction censored at 48 hours."""
+    """The score marks half of the patients, and says nothing else. Each half has a fraction censored on day 3."""
     rng, marked = np.random.default_rng(0), np.arange(2000) % 2
     event_hours, scores = rng.exponential(300, 2000), 0.1 + 0.5 * marked + 0.2 * rng.random(2000)
-    end = np.where(rng.random(2000) < np.array(censored_fractions)[marked], 48, np.inf)
+    end = np.where(rng.random(2000) < np.array(censored_fractions)[marked], rng.uniform(48, 72, 2000), np.inf)
     labels = {
         f"icu_{h}h": np.where(event_hours <= np.minimum(h, end), "1", np.where(end < h, "", "0")) for h in windows
     }
