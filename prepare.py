@@ -1,9 +1,10 @@
-"""Section 2: build a manifest of labels, tasks and splits from a hospital's tables or a public data set.
+"""Build a manifest of labels, tasks and splits from a hospital's tables or a public data set (Section 2).
 
 python prepare.py --scans metadata.csv --image-root images --where finding=COVID-19 --time-format days \\
   --columns path=filename time=offset icu=went_icu after_icu=in_icu mortality=survival:N/Y --out manifest.csv
 python prepare.py --scans scans.csv --events events.csv --out manifest.csv
 python prepare.py --scans dicom_directory --patients export.xlsx --test-after 2020-06-30 --out manifest.csv
+python prepare.py --dataset ralo --root ralo --out manifest.csv
 python prepare.py --dataset mimic --root mimic-cxr-jpg --mimic-iv mimic-iv --out manifest.csv
 """
 
@@ -37,20 +38,23 @@ def parse_args(argv: Sequence[str] | None) -> argparse.Namespace:
     source = parser.add_mutually_exclusive_group(required=True)
     scans_help = "a table of path, patient_id, time and any outcomes, or a DICOM directory"
     source.add_argument("--scans", type=Path, help=scans_help)
-    source.add_argument("--dataset", choices=["hannover", "nih", "chexpert", "mimic"], help="a public data set")
+    source.add_argument("--dataset", choices=["ralo", "hannover", "nih", "chexpert", "mimic"], help="a public data set")
     add = parser.add_argument
     add("--events", type=Path, help="a table of patient_id, event and time")
     add("--patients", type=Path, help="a table with a row for each patient or stay: outcomes, and any other columns")
     add("--image-root", type=Path, metavar="DIR", help="where relative paths start (default: the table's directory)")
     add_list = functools.partial(add, nargs="+", action="extend", default=[])
-    column_help = "rename columns, in any table. EVENT=COLUMN:YES/NO lists an outcome's values; :time declares times"
+    column_help = (
+        "rename columns, in any table. EVENT=COLUMN:YES/NO lists an outcome's values; :time[/NO] declares times"
+    )
     add_list("--columns", metavar="NAME=COLUMN", help=column_help)
-    add_list("--where", metavar="COLUMN=VALUE[,VALUE]", help="keep only the scans that meet all of these conditions")
+    add_list("--where", metavar="COLUMN=VALUE[,VALUE]", help="conditions that a scan must meet; also !=, <, <=, >, >=")
     add_list("--na-values", metavar="[COLUMN=]VALUE", help="further missing-value codes, such as -1 or age=999")
     add("--root", type=Path, help="the public data set's directory")
     add("--mimic-iv", type=Path, metavar="DIR", help="MIMIC-IV's directory, which gives --dataset mimic its events")
     add("--out", type=Path, required=True, help="the manifest to write; if it exists, its patients keep their splits")
-    add("--adverse", nargs="+", type=normalize_event_name, default=ADVERSE, metavar="NAME", help="the adverse events")
+    adverse_help = f"the adverse events (default: {' '.join(ADVERSE)}; severe for --dataset ralo)"
+    add("--adverse", nargs="+", type=normalize_event_name, metavar="NAME", help=adverse_help)
     add("--same-day", choices=["exclude", "event-after"], default="exclude", help="for events on a scan's date")
     time_help = f"{', '.join(times.TIME_FORMATS)}, or a strptime pattern. Numeric times always need it"
     add("--time-format", type=times.parse_time_format, help=time_help)
@@ -69,13 +73,15 @@ def parse_args(argv: Sequence[str] | None) -> argparse.Namespace:
         parser.error("--uncertain goes with --dataset chexpert or mimic")
     if args.mimic_iv and args.dataset != "mimic":
         parser.error("--mimic-iv goes with --dataset mimic")
+    args.adverse = list(dict.fromkeys(args.adverse or (["severe"] if args.dataset == "ralo" else ADVERSE)))
     if reserved := {"any", *OTHER_EVENTS, ""} & set(args.adverse):
         parser.error(f"--adverse: '{reserved.pop()}' is reserved; rename that event")
-    args.adverse = list(dict.fromkeys(args.adverse))
     return args
 
 
 def read_dataset(name: str, root: Path, uncertain: float) -> tuple[ScanRecords, dict[str, EventRecords]]:
+    if name == "ralo":
+        return public_data.read_ralo(root)
     if name == "hannover":
         return public_data.read_hannover(root)
     if name == "nih":
@@ -86,7 +92,7 @@ def read_dataset(name: str, root: Path, uncertain: float) -> tuple[ScanRecords, 
 
 
 def print_counts(manifest: Mapping[str, Any], adverse: Sequence[str]) -> None:
-    """The cohort's counterparts of the paper's Table 1 and Figure 1."""
+    """Print the cohort's counterparts of the paper's Table 1 and Figure 1."""
     patient = encode_ids(manifest["patient_id"])
     test = np.array(manifest["split"]) == "test"
     tasks = {task: manifest[task] for task in TASKS if task in manifest}
@@ -130,8 +136,9 @@ def main(argv: Sequence[str] | None = None) -> None:
     hours = times.compute_elapsed_hours(scans.patients, scans.times) if scans.times else None
     scans, events = timeline.validate_timeline(scans, events)
     labels: dict[str, np.ndarray] = {}
+    observed_hours: dict[str, np.ndarray] = {}
     if events:
-        labels, rule_counts = label_scans(scans, events, args.adverse, event_after=args.same_day == "event-after")
+        labels, observed_hours, rule_counts = label_scans(scans, events, args.adverse, args.same_day == "event-after")
         for rule, count in rule_counts.items():
             print(f"{count:>7,} scans {rule}")
         if unrecorded := [name for name in (*args.adverse, "oxygen") if name not in events]:
@@ -160,12 +167,12 @@ def main(argv: Sequence[str] | None = None) -> None:
         **format_exclusions(scans.excluded, len(scans.ids)),
     }
     manifest: dict[str, Any] = {name: values for name, values in columns.items() if values is not None}
-    generated = Table(args.out, manifest)
+    generated = Table(args.out, dict.fromkeys([*manifest, *observed_hours], []))
     if conflicts := [name for name in scans.columns if name in generated]:
         raise InputError(
             f"prepare generates the column '{conflicts[0]}'; rename yours with --columns NEW_NAME={conflicts[0]}"
         )
-    write_table(args.out, manifest | scans.columns)
+    write_table(args.out, manifest | scans.columns | observed_hours)
     print_counts(manifest, args.adverse)
     print(f"\nWrote {len(scans.ids):,} scans to {args.out}")
 

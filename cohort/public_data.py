@@ -11,12 +11,13 @@ import numpy as np
 
 from cohort import splits
 from cohort.labels import CHEXPERT_FINDINGS, NIH_FINDINGS, is_lateral
-from cohort.timeline import EventRecords, ScanRecords, extract_events, make_missing_times
+from cohort.timeline import EventRecords, ScanRecords, extract_events, get_scan_times
 from utils.cli import InputError
-from utils.tables import Table, read_table, to_snake_case
-from utils.times import CALENDAR, DAY, HOUR, Times, convert_days, read_times
+from utils.tables import Table, encode_ids, read_table, to_snake_case
+from utils.times import CALENDAR, DAY, HOUR, Times, convert_days, read_times, reduce_by_group
 
 MIMIC_RENAMES = [("patient_id", "subject_id"), ("stay_id", "hadm_id")]  # MIMIC's stay_id column is an ICU stay
+RALO_RENAMES, RALO_EXTENT, SEVERE_EXTENT = [("patient_id", "Subject_ID")], "Total GEOGRAPHIC", 6
 INTUBATION, VENTILATION = "224385", "225792"  # procedure items; the first alone misses most intubations
 
 
@@ -28,7 +29,7 @@ def _find_file(root: Path, *patterns: str) -> Path:
 
 
 def read_hannover(root: Path) -> tuple[ScanRecords, dict[str, EventRecords]]:
-    """Offsets are whole days from the scan to the event, so admission is day 0 for each patient."""
+    """Read Hannover's cohort. Offsets are whole days from the scan to the event, so admission is day 0."""
     table = read_table(_find_file(root, "data.csv"), ["patient_id", "image_id", "admission_offset"])
     ids, patients = table.read_ids("image_id", unique=True), table.read_ids("patient_id")
     day = -table.read_numbers("admission_offset", required=True)
@@ -48,8 +49,29 @@ def read_hannover(root: Path) -> tuple[ScanRecords, dict[str, EventRecords]]:
     return scans, events
 
 
+def read_ralo(root: Path) -> tuple[ScanRecords, dict[str, EventRecords]]:
+    """Read RALO. `severe` is a patient's first scan with a mean extent of 6 or more; the last scan ends follow-up."""
+    table = read_table(_find_file(root, "ralo-dataset-metadata.csv*"), ["patient_id", "Exam_DateTime"], RALO_RENAMES)
+    ids, patients = [f"{row}.jpg" for row in range(len(table))], table.read_join_ids("patient_id")
+    totals = [table.replace_columns({name: table.columns[name]}) for name in table.find_columns(RALO_EXTENT)]
+    if len(totals) != 2:
+        raise InputError(f"{table.path}: expected two columns '{RALO_EXTENT}', one for each radiologist")
+    extent_a, extent_b = (total.read_numbers(RALO_EXTENT, required=True) for total in totals)
+    extent, times = (extent_a + extent_b) / 2, read_times(table, "Exam_DateTime")
+    scans = ScanRecords(ids, patients, [f"{root}/CXR_images_scored/{name}" for name in ids], times)
+    scans.columns = dict(view=["AP"] * len(ids), extent=extent, extent_a=extent_a, extent_b=extent_b)
+    scans.findings = {"severe_now": extent >= SEVERE_EXTENT}
+    patient_indices = encode_ids(patients)
+    event_ms = {
+        "severe": reduce_by_group(np.fmin, np.where(extent >= SEVERE_EXTENT, times.ms, np.nan), patient_indices),
+        "censored": reduce_by_group(np.fmax, times.ms, patient_indices),
+    }
+    rows = {name: np.flatnonzero(times.ms == ms) for name, ms in event_ms.items()}
+    return scans, {name: extract_events(table, rows[name], times, by_stay=False) for name in rows}
+
+
 def read_nih(root: Path) -> ScanRecords:
-    """NIH gives the order of scans but not their times, so the manifest has no `hours`."""
+    """Read ChestX-ray14. It gives the order of scans but not their times, so the manifest has no `hours`."""
     file = _find_file(root, "Data_Entry_2017_v2020.csv*", "Data_Entry_2017*.csv*")
     table = read_table(file, ["Image Index", "Patient ID"])
     ids, patients = table.read_ids("Image Index", unique=True), table.read_ids("Patient ID")
@@ -67,7 +89,7 @@ def read_nih(root: Path) -> ScanRecords:
 
 
 def _read_chexpert_labels(table: Table, uncertain: float) -> dict[str, np.ndarray]:
-    """A finding that the report does not mention is absent."""
+    """Return the 14 findings. A finding that the report does not mention is absent."""
     mentioned = {name: [cell != "" for cell in table[name]] for name in CHEXPERT_FINDINGS}
     return {
         name: np.where(mentioned[name], table.read_flags(name, uncertain=uncertain), 0) for name in CHEXPERT_FINDINGS
@@ -75,7 +97,7 @@ def _read_chexpert_labels(table: Table, uncertain: float) -> dict[str, np.ndarra
 
 
 def read_chexpert(root: Path, uncertain: float) -> ScanRecords:
-    """`valid.csv`, which radiologists labelled, is the test split."""
+    """Read CheXpert. `valid.csv`, which radiologists labelled, is the test split."""
     scans = ScanRecords([], [], [], columns={"age": [], "sex": [], "view": []})
     findings = []
     # Stanford ships the tables in the first of four batch directories, and the training patients in the other three.
@@ -125,7 +147,7 @@ def read_mimic(root: Path, uncertain: float) -> ScanRecords:
     views = metadata["ViewPosition"]
     if "ViewCodeSequence_CodeMeaning" in metadata:
         lateral = is_lateral(metadata["ViewCodeSequence_CodeMeaning"]) & ~is_lateral(views)
-        views = ["LATERAL" if is_side_view else view for view, is_side_view in zip(views, lateral, strict=True)]
+        views = ["LATERAL" if is_lateral_view else view for view, is_lateral_view in zip(views, lateral, strict=True)]
     scans = ScanRecords(ids, patients, paths, times, columns={"view": views})
     split = dict(zip(split_table["dicom_id"], splits.read_splits(split_table), strict=True))
     scans.splits = splits.group_by_patient(patients, [split.get(name, "") for name in ids], "split", split_table.path)
@@ -162,47 +184,46 @@ def join_mimic_iv(root: Path, scans: ScanRecords) -> dict[str, EventRecords]:
     icu = _read_mimic_table(root, "icu/icustays")
     events = {
         "icu": _extract_mimic_events(icu, "intime", np.ones(len(icu), bool)),
-        "intubation": _read_intubations(_read_mimic_table(root, "icu/procedureevents"), icu),
+        "intubation": _read_intubations(_read_mimic_table(root, "icu/procedureevents"), icu, transfers, scans),
         "mortality": _read_deaths(admissions, died, _read_mimic_table(root, "hosp/patients")),
         "discharge": _extract_mimic_events(admissions, "dischtime", ~died),
     }
     return {name: records for name, records in events.items() if records.patients}
 
 
-def _read_intubations(procedures: Table, icu: Table) -> EventRecords:
-    """Procedures are charted only in intensive care, so a patient who arrives ventilated has no intubation time."""
+def _read_intubations(procedures: Table, icu: Table, transfers: Table, scans: ScanRecords) -> EventRecords:
+    """Return the intubations. Procedures are charted only in intensive care, so one that precedes it is charted late.
+
+    A scan may follow such an intubation, unless the patient went to a ward or PACU after the scan.
+    """
     procedures = procedures.filter_rows([item in (INTUBATION, VENTILATION) for item in procedures["itemid"]])
-    items, admission_ids = procedures["itemid"], procedures["stay_id"]
-    start, arrivals = _read_milliseconds(procedures, "starttime"), defaultdict(list)
-    for admission, arrival in zip(icu["stay_id"], _read_milliseconds(icu, "intime"), strict=True):
-        arrivals[admission].append(arrival)
+    is_unit = [kind in ("admit", "transfer") for kind in transfers["eventtype"]]
+    arrivals, unit_arrivals = _group_times(icu, "intime"), _group_times(transfers.filter_rows(is_unit), "intime")
+    is_intubation = [item == INTUBATION for item in procedures["itemid"]]
+    intubations = _group_times(procedures.filter_rows(is_intubation), "starttime")
 
-    first_rows, first_intubation = dict[str, int](), dict[str, float]()
-    for row in np.argsort(start).tolist():
-        first_rows.setdefault(admission_ids[row], row)
-        if items[row] == INTUBATION:
-            first_intubation.setdefault(admission_ids[row], start[row])
-    arrived_ventilated = [
-        row
-        for admission, row in first_rows.items()
-        if first_intubation.get(admission, np.inf) > start[row] + HOUR
-        and _is_at_arrival(start[row], arrivals[admission])
-    ]
-
-    # The charted time stays as well: it is an upper bound for the scans of an earlier stay.
+    unordered_from = {}  # by admission
+    for admission, starts in _group_times(procedures, "starttime").items():
+        start, icu_times = min(starts), arrivals[admission]
+        is_at_arrival = start < min(icu_times, default=-np.inf) or any(abs(start - ms) <= HOUR for ms in icu_times)
+        if is_at_arrival and min(intubations[admission], default=np.inf) > start + HOUR:
+            ward_times = [ms for ms in unit_arrivals[admission] if ms < start and ms not in icu_times]
+            unordered_from[admission] = max(ward_times, default=-np.inf)
     records = _extract_mimic_events(procedures, "starttime", np.ones(len(procedures), bool))
-    untimed = make_missing_times(len(procedures))
-    records.extend(extract_events(procedures, np.array(arrived_ventilated, int), untimed, by_stay=True))
+    records.may_precede = get_scan_times(scans).ms >= [unordered_from.get(stay, np.inf) for stay in scans.stays or []]
     return records
 
 
-def _is_at_arrival(start: float, arrivals: list[float]) -> bool:
-    """Whether `start` is before the first ICU arrival, or at most an hour after any of them."""
-    return start < min(arrivals, default=-np.inf) or any(abs(start - arrival) <= HOUR for arrival in arrivals)
+def _group_times(table: Table, column: str) -> dict[str, list[float]]:
+    """Return the times in `column` for each admission, in milliseconds."""
+    times = defaultdict(list)
+    for admission, ms in zip(table["stay_id"], _read_milliseconds(table, column), strict=True):
+        times[admission].append(ms)
+    return times
 
 
 def _read_deaths(admissions: Table, died: np.ndarray, patients: Table) -> EventRecords:
-    """`deathtime`, or else the date in `patients.dod`, which also covers deaths outside the hospital."""
+    """Return the deaths, at `deathtime` or else on `patients.dod`, which also covers deaths outside the hospital."""
     dates = read_times(patients, "dod")
     has_time = died & ~np.isnan(_read_milliseconds(admissions, "deathtime"))
     timed_patients = list(compress(admissions["patient_id"], has_time))
@@ -232,12 +253,11 @@ def _read_milliseconds(table: Table, column: str) -> np.ndarray:
 def _find_spanning_rows(
     scans: ScanRecords, table: Table, rows: np.ndarray, start: np.ndarray, end: np.ndarray
 ) -> list[int]:
-    """For each scan, the first of `rows` that belongs to its patient and spans its time, or -1."""
+    """Return for each scan the first of `rows` that belongs to its patient and spans its time, or -1."""
     patient_rows, patients = defaultdict(list), table["patient_id"]
     for row in rows:
         patient_rows[patients[row]].append(row)
-    assert scans.times is not None
-    scan_times = zip(scans.patients, scans.times.ms, strict=True)
+    scan_times = zip(scans.patients, get_scan_times(scans).ms, strict=True)
     return [
         next((row for row in patient_rows[patient] if start[row] <= ms <= end[row]), -1) for patient, ms in scan_times
     ]

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
+from scipy import stats
 
 import metrics
 from cohort.manifest import FINDINGS
@@ -71,18 +72,14 @@ class Analysis:
         key = (model, label, mask.tobytes(), se_factor)
         if key not in self._cache:
             y, scores = self.study.y_true[label], self.study.scores[model][label]
-            windows = np.column_stack([self.study.y_true[window][mask] for window in self.study.windows[label]])
+            hours, are_midpoints = self.study.observed_hours[label]
+            weights = metrics.compute_censoring_weights(y[mask], hours[mask], scores[mask], are_midpoints)
             known = mask & ~np.isnan(y)
-            weights: np.ndarray | None = np.ones((2, known.sum()))
-            if to_snake_case(label) not in FINDINGS:  # a blank finding is uncertain, not censored
-                weights = metrics.compute_censoring_weights(windows, scores[mask])
-            if weights is None:
-                known[:], weights = False, np.ones((2, 0))
+            if not metrics.has_enough_follow_up(weights, hours[mask]):
+                known[:] = False
             groups, folds = self.get_groups(known), self.study.get_folds(known)
-            sample, late_sample = (Sample(y[known], scores[known], groups, folds, row, se_factor) for row in weights)
+            sample = Sample(y[known], scores[known], groups, folds, weights[known[mask]], se_factor)
             bootstrap = metrics.bootstrap_auc(sample, self.replicate_count, self.seed)
-            if (known != mask).any():
-                bootstrap = bootstrap.add_uncertainty(late_sample.auc)
             self._cache[key] = sample, bootstrap
         return self._cache[key]
 
@@ -257,7 +254,7 @@ class Analysis:
         rows = []
         for label, (mask, ratings) in ratings_by_label.items():
             row: Row = dict(label=label, scans=len(ratings), readers=len(reader_names))
-            for name, values in dict(icc=ratings, rank_icc=readers.rank_ratings(ratings)).items():
+            for name, values in dict(icc=ratings, rank_icc=stats.rankdata(ratings, axis=0)).items():
                 interval = metrics.estimate_icc(values, self.get_groups(mask), self.replicate_count, self.seed)
                 row |= flatten_interval(name, interval)
             rows.append(row)

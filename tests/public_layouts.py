@@ -1,6 +1,7 @@
-"""Small directories in the layouts of the public data sets."""
+"""Write small directories in the layouts of the public data sets."""
 
 import gzip
+from datetime import datetime, timedelta
 
 from dicom_files import make_pixels
 from helpers import write_rows
@@ -21,7 +22,7 @@ def make_findings(i, order=list):
     return dict.fromkeys(order(FINDINGS), "") | {"Edema": ["1.0", "0.0", "-1.0", ""][i % 4]}
 
 
-def mimic(root):
+def write_mimic_layout(root):
     ids = [dict(dicom_id=f"d{i}", subject_id=10000030 + i // 2, study_id=50414260 + i) for i in range(16)]
     for i, row in enumerate(ids):
         write_image(root / f"files/p10/p{row['subject_id']}/s{row['study_id']}/d{i}.jpg", i)
@@ -42,7 +43,7 @@ def mimic(root):
     return root
 
 
-def chexpert(root):
+def write_chexpert_layout(root):
     for part, patients in (("train", range(10)), ("valid", range(10, 12))):
         rows = []
         for i in patients:
@@ -52,4 +53,18 @@ def chexpert(root):
             )
             rows.append({"Path": f"CheXpert-v1.0-small/{path}", "Sex": "Male", "Age": 60} | view | make_findings(i))
         write_rows(root / f"{part}.csv", rows)
+    return root
+
+
+def write_ralo_layout(root, patient_count=30):
+    """Write three scans for each patient, 30 h apart. The last scan of every second patient is severe."""
+    header = "Subject_ID,Exam_DateTime" + ",Total GEOGRAPHIC,Total OPACITY,Notes" * 2
+    lines = ["0,1,2,3,4,geo,opac,7", header]
+    for index in range(3 * patient_count):
+        patient, visit = divmod(index, 3)
+        extent_a, extent_b = [[(1, 2), (5, 6), (5, 7)], [(1, 2), (3, 3), (2, 1)]][patient % 2][visit]
+        time = datetime(2020, 3, 14, 8, 30) + timedelta(hours=30 * visit, minutes=7 * patient)
+        lines.append(f"S{patient},{time:%Y%m%d_%H%M%S}.338,{extent_a},1,,{extent_b},1,rotated")
+        write_image(root / f"CXR_images_scored/{index}.jpg", index)
+    (root / "ralo-dataset-metadata.csv").write_text("\n".join(lines))
     return root

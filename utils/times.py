@@ -30,16 +30,16 @@ TIMESTAMP = re.compile(
       | \d{1,4}(?:st|nd|rd|th)?[-/. ]*[a-z]{3,9}[-/., ]*\d{2,4}(?!\d) # 14MAR2020
       | [a-z]{3,9}[-/. ]*\d\d?(?:st|nd|rd|th)?[-/., ]+\d{2,4}(?!\d))  # March 14, 2020
     (?:(?:[T\s,_]*|\ at\ |(?<=\d{4}):|(?<=[a-z]\d\d):)
-      (?P<hour>\d\d?)[:.h]?(?P<minute>[0-5]\d)(?:[:.]?(?P<second>[0-5]\d(?:[.,]\d+)?|60))?
+      (?P<hour>\d\d?)[:.h]?(?P<minute>[0-5]\d)(?:[:.]?(?P<second>[0-5]\d(?:[.,:]\d+)?|60))?
       \s*(?:(?P<half>[ap])\.?m\.?)?
       \s*(?P<utc>Z|UTC|GMT)?\s*(?:(?P<sign>[+-])(?P<hours>[01]\d):?(?P<minutes>[0-5]\d)?(?:\ [a-z]{3,4})?)?
     )?""",
     re.IGNORECASE | re.VERBOSE,
 )
 TIME_OF_DAY = re.compile(
-    r"(\d\d?[:h]\d\d(:\d\d([.,]\d+)?)?|\d{3,4}|\d{6}(\.\d+)?)( ?([ap]\.?m\.?|z|[+-]\d\d:?\d\d))?", re.I
+    r"(\d\d?[:h]\d\d(:\d\d([.,:]\d+)?)?|\d{3,4}|\d{6}(\.\d+)?)( ?([ap]\.?m\.?|z|[+-]\d\d:?\d\d))?", re.I
 )
-MIDNIGHT_SUFFIX = re.compile(r"[T ](0?0:00[:0.]*|12:00[:0]* AM)$")
+MIDNIGHT_SUFFIX = re.compile(r"[T ](0?0:00[:0.]*|12:00[:0.]* ?AM)$")
 INVALID_TIME_MESSAGE = (
     "is not a date and time of day that can be read; write it like 2020-03-14, 2020-03-14 08:30 or "
     "2020-03-14 08:30+01:00, or give its strptime pattern, as in --time-format '%d.%m.%Y at %Hh%M'"
@@ -57,17 +57,17 @@ class Times(NamedTuple):
         return np.isnan(self.clock) & ~np.isnan(self.day)
 
     def select_rows(self, rows: np.ndarray) -> "Times":
-        """The times in these rows. Row -1 gives NaN."""
+        """Return the times in `rows`. Row -1 gives NaN."""
         ms, day, clock = (np.append(column, np.nan)[rows] for column in (self.ms, self.day, self.clock))
         return Times(ms, day, clock, self.kind)
 
     def drop_utc_offsets(self) -> "Times":
-        """The same times by the local clock."""
+        """Return the same times by the local clock."""
         return self._replace(ms=self.day * DAY + np.nan_to_num(self.clock), kind=CALENDAR)
 
 
 def parse_time_format(text: str) -> str:
-    """The argparse type of --time-format: one of TIME_FORMATS, or a strptime pattern that holds a whole date."""
+    """Return a valid --time-format: one of TIME_FORMATS, or a strptime pattern that holds a whole date."""
     if text in TIME_FORMATS:
         return text
     sample = datetime(2020, 3, 14, 15, tzinfo=UTC)
@@ -81,7 +81,7 @@ def parse_time_format(text: str) -> str:
 
 
 def convert_days(days: np.ndarray, kind: str = NUMERIC) -> Times:
-    """A whole number of days is a date; a fraction gives the time of day, to the second."""
+    """Convert `days` to times. A whole number is a date; a fraction gives the time of day, to the second."""
     ms = np.rint(days * 86400) * 1000
     day, clock = np.divmod(ms, DAY)
     return Times(ms, day, np.where(clock == 0, np.nan, clock), kind)
@@ -176,7 +176,7 @@ def _parse_timestamp(match: re.Match[str] | None, order: str) -> tuple[float, fl
     if not match["hour"]:
         return day.toordinal(), np.nan, np.nan
 
-    hour, second = int(match["hour"]), float((match["second"] or "0").replace(",", "."))
+    hour, second = int(match["hour"]), float(re.sub("[,:]", ".", match["second"] or "0"))
     if match["half"]:
         hour = hour % 12 + (12 if match["half"] in "pP" else 0)
     clock = round(1000 * (3600 * hour + 60 * int(match["minute"]) + second))
@@ -221,7 +221,7 @@ def _infer_date_order(table: Table, name: str, examples: dict[str, str]) -> str:
 
 
 def drop_placeholder_clocks(times: Times, source: str) -> Times:
-    """Databases store a date with a constant time of day, such as 00:00:00 or 23:59:59. Treat those times as dates."""
+    """Convert times to dates where a database stored them with a constant time of day, such as 00:00 or 23:59."""
     if times.kind == NUMERIC:
         return times
     clocks, counts = np.unique(times.clock[np.isfinite(times.clock)], return_counts=True)
@@ -238,7 +238,7 @@ def drop_placeholder_clocks(times: Times, source: str) -> Times:
 
 
 def compute_elapsed_hours(patients: list[str], times: Times) -> np.ndarray:
-    """Hours from each patient's first scan; NaN for a scan without a time.
+    """Return the hours from each patient's first scan; NaN for a scan without a time.
 
     On a day where one of the patient's scans has only a date, their order is unknown. All of that day's
     scans then get the same time, so that none enters another's history.
@@ -251,7 +251,7 @@ def compute_elapsed_hours(patients: list[str], times: Times) -> np.ndarray:
 
 
 def reduce_by_group(function: np.ufunc, values: np.ndarray, groups: np.ndarray) -> np.ndarray:
-    """For each row, np.fmin or np.fmax of the `values` in its group. A group of only NaN gives NaN."""
+    """Return for each row np.fmin or np.fmax of the `values` in its group. A group of only NaN gives NaN."""
     reduced = np.full(len(groups), np.nan)
     function.at(reduced, groups, values)
     return reduced[groups]

@@ -1,4 +1,4 @@
-"""Strings that manifests and models store. A rename in the code must not change them."""
+"""Pin the strings that manifests and models store. A rename in the code must not change them."""
 
 import numpy as np
 from export_tables import EVENTS, run_prepare
@@ -27,6 +27,7 @@ def test_manifest_header(tmp_path):
         *"scan_id patient_id path hours split fold sip orp mip".split(),
         *(f"{event}_{window}" for event in events for window in windows),
         *"left_out order_unknown ed age".split(),
+        *(f"{event}_observed_hours" for event in events),
     ]
 
 
