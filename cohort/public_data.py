@@ -53,6 +53,8 @@ def read_ralo(root: Path) -> tuple[ScanRecords, dict[str, EventRecords]]:
     """Read RALO. `severe` is a patient's first scan with a mean extent of 6 or more; the last scan ends follow-up."""
     table = read_table(_find_file(root, "ralo-dataset-metadata.csv*"), ["patient_id", "Exam_DateTime"], RALO_RENAMES)
     ids, patients = [f"{row}.jpg" for row in range(len(table))], table.read_join_ids("patient_id")
+    if (root / f"CXR_images_scored/{len(table)}.jpg").exists():
+        raise InputError(f"{table.path}: fewer rows than images; row N describes N.jpg, so use the table as downloaded")
     totals = [table.replace_columns({name: table.columns[name]}) for name in table.find_columns(RALO_EXTENT)]
     if len(totals) != 2:
         raise InputError(f"{table.path}: expected two columns '{RALO_EXTENT}', one for each radiologist")

@@ -7,7 +7,7 @@ from datetime import date, datetime, timedelta
 import public_layouts
 import pytest
 from export_tables import join_cells
-from helpers import read_rows, run_script, write_rows
+from helpers import get_error_message, read_rows, run_script, write_rows
 
 from cohort import manifest
 from cohort.labels import EXCLUSION_REASONS
@@ -102,6 +102,14 @@ def test_ralo_event_is_the_first_severe_scan_and_the_last_scan_censors(tmp_path)
     assert all((tmp_path / row["path"]).exists() for row in rows)
     with pytest.raises(InputError, match="cannot be an input"):
         manifest.read_task(tmp_path / "m.csv", "sip", None, ["severe_now"], manifest.SplitOptions())
+
+
+def test_ralo_with_a_deleted_row_is_rejected(tmp_path):
+    table = public_layouts.write_ralo_layout(tmp_path, patient_count=2) / "ralo-dataset-metadata.csv"
+    lines = table.read_text().splitlines()
+    table.write_text("\n".join(lines[:3] + lines[4:]))
+    flags = ["--dataset", "ralo", "--root", tmp_path, "--out", tmp_path / "m.csv"]
+    assert "fewer rows than images" in get_error_message("prepare", *flags)
 
 
 def test_nih_first_effusion(real_data, tmp_path):
