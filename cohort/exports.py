@@ -54,7 +54,7 @@ def read_export(export: Export, adverse: Sequence[str]) -> tuple[ScanRecords, di
     kept = _select_scans(scan_table, patient_table, export, renames, excluded)
     scan_table = _copy_outcomes_to_kept_rows(scan_table, kept, event_names) if not all(kept) else scan_table
     order_columns = outcomes.list_order_columns(scan_table, event_names)
-    order_rows = _find_order_rows(scan_table, kept, order_columns.values())
+    order_rows = _find_order_rows(scan_table, kept, order_columns.values()) if not all(kept) else kept
     order_table = join_date_and_time(scan_table.filter_rows(order_rows), export.time_format)
     times, kept = _read_scan_times(order_table, export, formats), list(compress(kept, order_rows))
     scan_table = order_table.filter_rows(kept)

@@ -42,6 +42,7 @@ MISQUOTED_ROW: list[str] = []  # sentinel for a row with invalid quoting, which 
 INVISIBLE_CHARACTERS = " \x1a\u200b\u200e\u200f\ufeff"  # left at the ends of cells by exports and by pasting
 BOOLEAN_TOKENS = dict.fromkeys(["y", "yes", "t", "true"], 1.0) | dict.fromkeys(["n", "no", "f", "false"], 0.0)
 NUMBER = re.compile(r"[+-]?(\d+(?:[.,]\d*)?|[.,]\d+)(e[+-]?\d+)?", re.I)
+ROUNDED_ID = re.compile(r"\d([.,]\d+)?E\+\d+|\d[.,]\d{5,}e\+\d+")
 FORMULA = re.compile(r"'*[=+\-@\t\r]")  # a spreadsheet evaluates a cell with this prefix
 SEPARATOR_LINE = re.compile(r"--[-+ ]*")  # printed under the header by database clients
 FOOTER = re.compile(r"\(\d+ rows?( affected)?\)|\(\d+ row\(s\) affected\)|\d+ rows? selected.*|Completion time: .*")
@@ -145,7 +146,7 @@ class Table:
                 raise ValueError("is blank; fill it in or remove the row")
             if len(cell) > MAX_ID_LENGTH:
                 raise ValueError(f"is longer than the limit of {MAX_ID_LENGTH:,} characters")
-            if re.fullmatch(r"\d([.,]\d+)?E\+\d+|\d[.,]\d{5,}e\+\d+", cell):
+            if ROUNDED_ID.fullmatch(cell):
                 raise ValueError("was rounded by a spreadsheet; export the column as text")
             return cell
 

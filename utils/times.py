@@ -176,7 +176,7 @@ def _parse_timestamp(match: re.Match[str] | None, order: str) -> tuple[float, fl
     if not match["hour"]:
         return day.toordinal(), np.nan, np.nan
 
-    hour, second = int(match["hour"]), float(re.sub("[,:]", ".", match["second"] or "0"))
+    hour, second = int(match["hour"]), float((match["second"] or "0").replace(",", ".").replace(":", "."))
     if match["half"]:
         hour = hour % 12 + (12 if match["half"] in "pP" else 0)
     clock = round(1000 * (3600 * hour + 60 * int(match["minute"]) + second))
