@@ -15,7 +15,7 @@ from PIL import Image, ImageOps
 
 import data
 from cohort import image_files
-from training import leakage
+from training.fingerprints import BYTE_COUNT, compute_fingerprints, match_fingerprints
 
 
 def compress_jpeg(image: Image.Image, quality: int) -> Image.Image:
@@ -64,7 +64,7 @@ TRANSFORMS: dict[str, Callable[[Image.Image], Image.Image]] = {
 def benchmark_recognition(directory: Path, work_directory: Path) -> None:
     paths, _ = image_files.find_images(directory)
     start = time.process_time()
-    fingerprints = np.concatenate([leakage.compute_fingerprints([data.decode_image(path, 80)]) for path in paths])
+    fingerprints = np.concatenate([compute_fingerprints([data.decode_image(path, 80)]) for path in paths])
     print(f"{directory}: {len(paths):,} images, read and fingerprinted in {time.process_time() - start:.1f} s of CPU")
     sample = np.random.default_rng(0).permutation(paths)[:200]
     for name, transform in TRANSFORMS.items():
@@ -72,13 +72,13 @@ def benchmark_recognition(directory: Path, work_directory: Path) -> None:
         for path in sample:
             transform(Image.fromarray(data.read_image(path).numpy())).save(work_directory / "copy.bmp")
             copies.append(data.decode_image(work_directory / "copy.bmp", 512))
-        is_match = leakage.match_fingerprints(leakage.compute_fingerprints(copies), fingerprints)
+        is_match = match_fingerprints(compute_fingerprints(copies), fingerprints)
         print(f"  {name}: {is_match.sum()} of {len(sample)}")
     matched_paths = set()
     for bit in range(len(paths).bit_length()):  # any two images fall on different sides of one of these splits
         side = (np.arange(len(paths)) >> bit) % 2 == 1
         for held_out in (side, ~side):
-            is_match = leakage.match_fingerprints(fingerprints[held_out], fingerprints[~held_out])
+            is_match = match_fingerprints(fingerprints[held_out], fingerprints[~held_out])
             matched_paths.update(np.array(paths)[held_out][is_match])
     print("  matched with another file:", *sorted(Path(path).name for path in matched_paths) or ["none"])
 
@@ -92,11 +92,11 @@ def main() -> None:
         for directory in args.directories:
             benchmark_recognition(directory, Path(work_directory))
     rng = np.random.default_rng(0)
-    references = rng.integers(256, size=(args.known, leakage.BYTE_COUNT), dtype=np.uint8)
-    query_byte_count = leakage.compute_fingerprints([]).shape[1]
+    references = rng.integers(256, size=(args.known, BYTE_COUNT), dtype=np.uint8)
+    query_byte_count = compute_fingerprints([]).shape[1]
     queries = rng.integers(256, size=(args.known // 5, query_byte_count), dtype=np.uint8)
     wall, cpu = time.perf_counter(), time.process_time()
-    leakage.match_fingerprints(queries, references)
+    match_fingerprints(queries, references)
     wall, cpu = time.perf_counter() - wall, time.process_time() - cpu
     print(f"{len(queries):,} against {len(references):,}: {wall:.1f} s, {cpu:.1f} s of CPU")
 

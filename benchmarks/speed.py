@@ -37,7 +37,7 @@ class Benchmark:
         """ImageNet's, for an AUC. The time of a training step does not depend on them, and a GPU may be offline."""
         network = torchvision.models.densenet121()
         if self.device == "cpu":
-            network.features.load_state_dict(pretrained.load_encoder("imagenet").features.state_dict())
+            network.features.load_state_dict(pretrained.load_pretrained("imagenet").encoder.features.state_dict())
         torch.save(network.state_dict(), self.weights)
 
     def measure_peers(self, job: str, manifest: Path, *flags: object) -> dict[str, Measurement]:

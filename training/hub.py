@@ -66,7 +66,7 @@ def load_hub_encoder(source: str) -> tuple[Encoder, bool]:
     except Exception as error:  # transformers and its file readers raise many exception types
         raise InputError(f"--init hf:{source} cannot be loaded: {error}") from None
 
-    # ViT's dense pooler is random unless a classifier used it, which the files cannot tell. A LayerNorm needs no weights.
+    # ViT's dense pooler may be random, and the files cannot tell. BEiT's LayerNorm works with its initial weights.
     missing_names = [name for name in missing_names if not name.startswith("pooler.layernorm.")]
     has_dense_pooler = hasattr(getattr(network, "pooler", None), "dense")
     if unusable_names := [name for name in missing_names if not name.startswith("pooler.")]:

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
-from typing import cast
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
@@ -97,7 +97,7 @@ class TrainingPass:
             torch._dynamo.maybe_mark_dynamic(images, 0)
         return self.network(images)
 
-    def _capture_graph(self, image_count: int, precision: torch.dtype, pool: object) -> Callable[[Tensor], Tensor]:
+    def _capture_graph(self, image_count: int, precision: torch.dtype, pool: Any) -> Callable[[Tensor], Tensor]:
         encoder = self.network.encoder
         images = 255 * torch.rand(image_count, 1, encoder.input_size, encoder.input_size, device=encoder.device)
         if self.is_dynamic:
