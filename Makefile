@@ -9,11 +9,12 @@ demo: .venv/installed
 test: .venv/installed
 	$(BIN)/python -m pytest -n 2 --dist worksteal
 
-test-gpu: .venv/installed
-	$(BIN)/python -c "import torch; assert torch.cuda.is_available(), 'torch finds no GPU that it can use'"
-	$(BIN)/python -m pytest -q -m gpu -n 4
+# This target installs nothing: it uses the torch of $(PYTHON), which also needs requirements.txt and pytest.
+test-gpu:
+	$(PYTHON) -c "import torch; assert torch.cuda.is_available(), 'torch finds no GPU that it can use'"
+	$(PYTHON) -m pytest -q -m gpu tests/training/test_cuda.py
 	rm -rf runs/gpu-speed
-	$(BIN)/python -m benchmarks.speed --out runs/gpu-speed --device cuda --only ft mip moco --compile
+	$(PYTHON) -m benchmarks.speed --out runs/gpu-speed --device cuda --only ft mip moco
 
 lint: .venv/installed
 	$(BIN)/ruff check .

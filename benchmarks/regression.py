@@ -17,7 +17,8 @@ from sklearn.preprocessing import StandardScaler
 import models
 from cohort import manifest
 from cohort.splits import FOLDS
-from training import checkpoint, datasets, features
+from training import checkpoint, features
+from training.image_cache import ImageReader, get_cache_side
 from utils.tables import read_table
 
 
@@ -36,7 +37,7 @@ def main() -> None:
     model = models.load(args.sweeps[0] / "outer-0/best")
     scans = manifest.read_task(args.data, str(model.task), model.labels, [], manifest.SplitOptions())
     scans = scans.select_rows(np.flatnonzero(scans.in_task))
-    images = datasets.ImageReader(args.cache, model.image_size, 0, False).load_images(scans.paths.tolist())
+    images = ImageReader(args.cache, get_cache_side(model.encoder), 0, False).load_images(scans.paths.tolist())
     feature_cache = features.FrozenFeatureCache(model.encoder, checkpoint.compute_encoder_digest(model.encoder), images)
     h = feature_cache.get_features(np.arange(len(images)))
 

@@ -8,6 +8,8 @@ import numpy as np
 import pytest
 import torch
 
+from training.pretrained import load_pretrained
+
 ROOT = Path(__file__).parent.parent
 SMALL_RUN_FLAGS = ["--image-size", 32, "--epochs", 1, "--precision", "fp32", "--workers", 0, "--device", "cpu"]
 RESNET_RUN_FLAGS = [*SMALL_RUN_FLAGS, "--arch", "resnet18"]  # quicker than the default DenseNet-121
@@ -31,6 +33,10 @@ def build_command(script, *flags, processes=1):
     torchrun = f"-m torch.distributed.run --nproc-per-node {processes} --standalone --local-addr 127.0.0.1".split()
     launcher = torchrun if processes > 1 else []
     return [str(token) for token in (sys.executable, *launcher, ROOT / f"{script}.py", *flags)]
+
+
+def load_encoder(source, *arguments, **options):
+    return load_pretrained(str(source), *arguments, **options).encoder
 
 
 def run_prediction(model, table, out, *flags):

@@ -1,13 +1,8 @@
 import io
-import multiprocessing
-import os
-import shutil
-import signal
 import struct
 import subprocess
 import sys
 import zlib
-from pathlib import Path
 
 import numpy as np
 import pydicom
@@ -19,7 +14,8 @@ from PIL import Image
 
 import data
 from cohort.image_files import find_images, is_radiograph
-from data import CachedImages, DataError, Sequences, read_image
+from data import DataError, Sequences, read_image
+from training.image_cache import CachedImages
 
 GREY = make_pixels()
 GREY_12_BIT = GREY.astype(np.uint16) * 16  # 12 bits in 16
@@ -103,15 +99,6 @@ def test_patient_orientation_is_undone(orientation, tmp_path):
     file = save_dicom(tmp_path / "image", ORIENTATIONS[orientation].copy(), PatientOrientation=orientation)
     np.testing.assert_array_equal(read_image(file), GREY)
     assert data.decode_image(file, 16).aspect == pytest.approx(40 / 48)
-
-
-def test_cache_entry_of_an_earlier_decoder_is_not_used(tmp_path):
-    path = str(save_dicom(tmp_path / "image", np.rot90(GREY, 2).copy(), PatientOrientation="R\\H"))
-    key, pixels = data.compute_file_key(path), read_image(path, 32).flip(0, 1).numpy().tobytes()
-    entry = tmp_path / "cache/32px" / key[:2] / f"{key}_{zlib.crc32(pixels):08x}_{'0' * 24}_0.833333"
-    entry.parent.mkdir(parents=True)
-    entry.write_bytes(pixels)
-    assert_matches_files(CachedImages([path], tmp_path / "cache", 32))
 
 
 BORDERS = {
@@ -218,13 +205,14 @@ LARGE_FILES = {
     "JPEG-LS DICOM": lambda path, pixels: compress_dicom(save_dicom(path, pixels), "JPEGLSLossless"),
 }
 DECODE_WITH_LITTLE_MEMORY = """
-import os, resource, sys, data, gdcm, pydicom
+import os, resource, sys, gdcm, pydicom
+from training.decoding import decode_images
 size = int(open("/proc/self/statm").read().split()[0]) * os.sysconf("SC_PAGE_SIZE")
 resource.setrlimit(resource.RLIMIT_AS, (size + 30_000_000,) * 2)
 for path in sys.argv[1:]:
     for worker_count in (0, 1):
         try:
-            print(list(data.decode_images([path], 16, worker_count)))
+            print(list(decode_images([path], 16, worker_count)))
         except MemoryError as error:
             print(error)
 """
@@ -236,16 +224,6 @@ def test_failed_allocation_is_a_memory_error_and_not_an_unreadable_file(tmp_path
     paths = [write_file(tmp_path / name, pixels) for name, write_file in LARGE_FILES.items()]
     output = subprocess.check_output([sys.executable, "-c", DECODE_WITH_LITTLE_MEMORY, *paths], cwd=ROOT, text=True)
     assert output.splitlines() == [f"out of memory while decoding {path}" for path in paths for _ in range(2)]
-
-
-def test_killed_worker_is_a_memory_error(paths):
-    images = data.decode_images(paths, 1024, worker_count=1)  # each exceeds the pipe buffer, so the worker blocks
-    next(images)
-    [worker] = multiprocessing.active_children()
-    os.kill(worker.pid, signal.SIGKILL)
-    with pytest.raises(MemoryError, match="out of memory while decoding .*1.bmp"):
-        list(images)
-    assert not multiprocessing.active_children()
 
 
 def test_directory_search_skips_other_files_and_the_cache(tmp_path):
@@ -293,114 +271,6 @@ def test_real_dicom(real_data):
     assert chest[40:60, 47:53].mean() > chest[30:50, 22:32].mean() + 30  # the spine is whiter than a lung
 
 
-@pytest.fixture
-def paths(tmp_path):
-    return [str(save_image(tmp_path / f"{i}.bmp", Image.fromarray(make_pixels(i)), "BMP")) for i in range(20)]
-
-
-def assert_matches_files(images):
-    expected = torch.stack([read_image(path, 32) for path in images.paths])
-    assert torch.equal(images.read_batch(range(len(images)))[:, 0], expected)
-
-
-def test_cache_decodes_each_image_once_and_prints_its_size(paths, tmp_path, monkeypatch, capsys):
-    CachedImages(paths, tmp_path / "cache", 32, workers=2)
-    assert "20 images (0.0 MB" in capsys.readouterr().err
-    with monkeypatch.context() as patch:
-        patch.setattr(data, "decode_image", None)
-        images = CachedImages(paths, tmp_path / "cache", 32)
-        images.read_batch(range(20))
-    assert_matches_files(images)
-
-
-def test_content_hash_depends_on_pixels_and_aspect(paths, tmp_path):
-    flat = np.repeat(GREY[:, 2:3], 40, 1)
-    others = [save_image(tmp_path / name, Image.fromarray(flat[:, :width])) for name, width in (("a", 40), ("b", 24))]
-    images = CachedImages([*paths[:2], shutil.copy(paths[0], tmp_path / "moved"), *others], tmp_path / "cache", 32)
-    assert images.content_hashes[0] == images.content_hashes[2] and len(set(images.content_hashes)) == 4
-    assert images.checksums[3] == images.checksums[4] == zlib.crc32(images.read_entry(4).pixels)
-    assert [images.read_entry(i).aspect for i in (3, 4)] == pytest.approx([40 / 48, 0.5])
-
-
-def test_drop_unreadable_keeps_the_arrays_aligned(paths, tmp_path):
-    readable = CachedImages(paths, tmp_path / "cache", 32)
-    images = CachedImages(["nowhere.png", *paths], tmp_path / "cache", 32)
-    assert images.drop_unreadable().tolist() == list(range(1, 21))
-    assert images.content_hashes.tolist() == readable.content_hashes.tolist()
-    assert_matches_files(images)
-
-
-def test_deleted_entry_is_not_rebuilt_from_a_changed_file(paths, tmp_path):
-    images = CachedImages(paths, tmp_path / "cache", 32)
-    shutil.rmtree(tmp_path / "cache")
-    shutil.copy(paths[1], paths[0])
-    with pytest.raises(DataError, match="0.bmp: changed while"):
-        images.read_entry(0)
-
-
-def test_zero_workers_need_no_main_guard_under_spawn(paths, tmp_path):
-    paths.append(str(save_dicom(tmp_path / "image", GREY_12_BIT)))
-    lines = ["import multiprocessing, data", "multiprocessing.set_start_method('spawn')"]
-    lines.append(f"assert not data.CachedImages({paths}, 'cache', 16, workers=0).read_errors")
-    (tmp_path / "script.py").write_text("\n".join(lines))
-    environment = os.environ | {"PYTHONPATH": str(ROOT)}
-    subprocess.run([sys.executable, "script.py"], cwd=tmp_path, env=environment, check=True, timeout=120)
-
-
-def test_decode_uses_one_worker_for_few_images_under_spawn(paths, monkeypatch):
-    monkeypatch.setattr(multiprocessing, "get_start_method", lambda allow_none: "spawn")
-    images = data.decode_images(paths, 512, worker_count=16)  # each exceeds the pipe buffer, so no worker exits early
-    np.testing.assert_array_equal(next(images).pixels, read_image(paths[0], 512))
-    assert len(multiprocessing.active_children()) == 1
-    assert len(list(images)) == 19
-
-
-def test_replaced_file_is_decoded_again_despite_equal_size_and_mtime(paths, tmp_path):
-    CachedImages(paths, tmp_path / "cache", 32)
-    before = os.stat(paths[0])
-    save_image(paths[0], Image.fromarray(255 - GREY), "BMP")
-    os.utime(paths[0], ns=(before.st_atime_ns, before.st_mtime_ns))
-    assert_matches_files(CachedImages(paths, tmp_path / "cache", 32))
-
-
-def test_corrupt_cache_entries_are_rebuilt(paths, tmp_path):
-    images = CachedImages(paths, tmp_path / "cache", 32)
-    first, second, third, *_ = images.directory.glob("??/*")
-    truncate_file(first)
-    second.unlink()
-    third.write_bytes(bytes(32 * 32))
-    assert_matches_files(images)
-
-
-def test_two_jobs_fill_one_cache(paths, tmp_path):
-    jobs = [multiprocessing.Process(target=CachedImages, args=(paths, tmp_path / "cache", 32)) for _ in range(2)]
-    for job in jobs:
-        job.start()
-    assert [job.join() or job.exitcode for job in jobs] == [0, 0]
-    assert len(list(tmp_path.glob("cache/32px/??/*"))) == 20
-    assert_matches_files(CachedImages(paths, tmp_path / "cache", 32))
-
-
-def test_cache_neither_changes_nor_hides_other_files(paths, tmp_path):
-    (tmp_path / "32px/ab").mkdir(parents=True)
-    for name in ("32px/chest.bmp", "32px/ab/a_b_c_d.bmp", "32px/PA"):
-        paths.append(str(shutil.copy(paths[0], tmp_path / name)))
-    (tmp_path / ".lock").write_text("another program's")
-    contents = {file: file.read_bytes() for file in [*map(Path, paths), tmp_path / ".lock"]}
-    assert_matches_files(CachedImages(paths, tmp_path, 32))
-    assert {file: file.read_bytes() for file in contents} == contents
-    assert find_images(tmp_path)[0] == sorted(paths)
-
-
-def test_cache_larger_than_the_free_space_is_rejected(paths, tmp_path):
-    with pytest.raises(DataError, match="the cache needs .* --cache"):
-        CachedImages(paths, tmp_path / "cache", 10**8)
-
-
-def test_prefetch_keeps_order():
-    assert list(data.prefetch(str, range(9), thread_count=3)) == list("012345678")
-
-
 # Sequences
 
 
@@ -432,7 +302,7 @@ def test_shuffle_runs_is_a_permutation_that_keeps_consecutive_scans_together():
 
 
 @pytest.mark.filterwarnings("error")  # casting NaN to an integer gives a value that depends on the CPU
-def test_scan_without_a_time_is_alone():
+def test_scan_without_a_time_has_no_history():
     sequences = Sequences(["a"] * 5, np.array([np.nan, -10, np.nan, 5, 8]), excluded=np.array([4]))
     scans, index, t = sequences.batch(np.arange(5))
     assert scans.tolist() == [0, 1, 2, 3, 4]

@@ -1,6 +1,7 @@
 import contextlib
-import copy
 import math
+import resource
+import signal
 
 import numpy as np
 import pytest
@@ -40,17 +41,6 @@ def test_encoder_matches_torchvision_and_updates_its_statistics_once(training):
     torch.testing.assert_close(dict(encoder.state_dict()), dict(reference.state_dict()), atol=1e-9, rtol=1e-9)
     gradients = [{name: p.grad for name, p in net.named_parameters()} for net in (encoder, reference)]
     torch.testing.assert_close(*gradients, atol=1e-8, rtol=1e-8)
-
-
-def test_encoding_in_parts_keeps_the_gradients_and_the_statistics():
-    encoder, x = Encoder().double(), sample_images(8, 56).double()
-    reference = copy.deepcopy(encoder)
-    encoder.max_images = 4
-    encoder(x).square().sum().backward()
-    torch.cat([reference(part) for part in x.chunk(2)]).square().sum().backward()
-    torch.testing.assert_close([p.grad for p in encoder.parameters()], [p.grad for p in reference.parameters()])
-    torch.testing.assert_close(encoder.state_dict(), reference.state_dict())
-    assert {value.item() for name, value in encoder.state_dict().items() if "tracked" in name} == {2}
 
 
 def test_encoder_respects_hooks_and_frozen_batchnorm():
@@ -247,3 +237,16 @@ def test_version_2_risks_stay_sorted_unless_the_weights_contradict_the_names(lab
     saved = {"format_version": 2, "labels": labels, "options": {"head": "linear"}, "state_dict": state}
     models.migrate_v2(saved)
     assert (saved["state_dict"]["head.is_shorter"] | saved["state_dict"]["head.implies_any"]).any() == is_sorted
+
+
+def test_failed_save_keeps_the_earlier_model(tiny_densenet, tmp_path):
+    models.save(models.SingleImageModel(Encoder(), ["a"]), tmp_path)
+    limits, handler = resource.getrlimit(resource.RLIMIT_FSIZE), signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (10_000, limits[1]))
+    try:
+        with pytest.raises((RuntimeError, OSError)):
+            models.save(models.SingleImageModel(Encoder(), ["b"]), tmp_path)
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+        signal.signal(signal.SIGXFSZ, handler)
+    assert models.load(tmp_path).labels == ["a"] and [file.name for file in tmp_path.iterdir()] == ["model.pt"]

@@ -12,7 +12,7 @@ USAGE_EXAMPLES = {
     "assert m(torch.rand(2, 1, 32, 32), torch.tensor([[0, 1]]), torch.zeros(1, 2)).shape == (1, 1)",
     "augment": "import torch; assert augment.moco_view(torch.rand(2, 1, 50, 50), 32).shape == (2, 1, 32, 32)",
     "data": "from PIL import Image; Image.linear_gradient('L').save('a.png'); "
-    "assert data.CachedImages(['a.png'], 'cache', 16)[0].shape == (1, 16, 16)",
+    "assert data.read_image('a.png', 16).shape == (16, 16)",
     "metrics": "assert metrics.compute_auc([0, 1, 1], [0.5, 0.9, 0.5]) == 0.75",
 }
 

@@ -10,23 +10,26 @@ import torch
 from fixtures.generate import build_argv
 from helpers import ROOT, compute_max_score_difference, get_error_message, read_log, read_rows, run_script
 
-import data
 import models
+from training.image_cache import compute_file_key
 
 EXACT = ["--precision", "fp32", "--device", "cpu", "--workers", 0]
 
 
-@pytest.fixture(scope="module", params=[1, 2])
+@pytest.fixture(scope="module", params=[1, 2, 3])
 def release_directory(request, tmp_path_factory):
     directory = tmp_path_factory.mktemp("release")
     with tarfile.open(ROOT / f"tests/fixtures/version_{request.param}.tar.xz") as archive:
         archive.extractall(directory, filter="data")
-    return directory
+    return directory, request.param
 
 
 @pytest.fixture
 def release(release_directory, monkeypatch):
-    monkeypatch.chdir(release_directory)
+    """Change to the files of a release, and return its format version."""
+    directory, version = release_directory
+    monkeypatch.chdir(directory)
+    return version
 
 
 def read_config(run):
@@ -44,16 +47,16 @@ def test_model_gives_its_original_risks(release, name):
 def test_unfinished_run_resumes_to_the_original_result(release, name):
     run = Path(f"unfinished-{name}")
     [first_epoch] = read_log(run)
-    assert "not 0.5" in get_error_message(*build_argv(name, run), "--lr", 0.5)
-    run_script(*build_argv(name, run))
+    assert "not 0.5" in get_error_message(*build_argv(name, run, release), "--lr", 0.5)
+    run_script(*build_argv(name, run, release))
     assert [read_log(run)[0], read_log(run)[1]["epoch"]] == [first_epoch, 2]
     # Version 1 scaled its clinical inputs by 10, so Adam's steps on their weights were larger.
-    tolerance = 0.03 if name == "single" and "format_version" not in read_config(name) else 1e-4
+    tolerance = 0.03 if name == "single" and release == 1 else 1e-4
     assert compute_max_score_difference(f"{name}/test.csv", run / "test.csv") < tolerance
 
 
 def test_unfinished_sweep_resumes_under_its_original_defaults(release):
-    run_script(*build_argv("sweep", "unfinished-sweep"))
+    run_script(*build_argv("sweep", "unfinished-sweep", release))
     resumed_fold = "setting-000/fold-1/val.csv"
     assert compute_max_score_difference(f"sweep/{resumed_fold}", f"unfinished-sweep/{resumed_fold}") < 1e-4
     for run in ("setting-000/fold-4", "best"):
@@ -72,8 +75,8 @@ def test_manifest_keeps_its_splits_and_labels_when_prepared_again(release):
 def test_image_index_masks_the_labels_of_training_patients(release):
     rows = [row for row in read_rows("manifest.csv") if row["sip"] == "1"]
     training_rows = [row for row in rows if row["split"] == "train"]
-    if np.load("single/trained_on.npy").dtype == "S24":  # file keys, which extracting the archive has changed
-        np.save("single/trained_on.npy", np.array([data.compute_file_key(row["path"]) for row in training_rows], "S24"))
+    if np.load("single/trained_on.npy").dtype == "S24":  # extraction changes file keys; test_image_cache.py pins them
+        np.save("single/trained_on.npy", np.array([compute_file_key(row["path"]) for row in training_rows], "S24"))
     run_script("predict", "--model", "single", "--data", "manifest.csv", "--task", "sip", *EXACT, "--out", "risks.csv")
     masked = {row["scan_id"] for row in read_rows("risks.csv") if not row["any_96h"]}
     assert masked == {row["scan_id"] for row in training_rows}

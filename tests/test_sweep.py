@@ -8,17 +8,8 @@ from helpers import RESNET_RUN_FLAGS, SMALL_RUN_FLAGS, get_error_message, read_r
 
 def test_sweep_ranks_resumes_skips_diverged_settings_and_tests_once(manifest, tmp_path):
     out = tmp_path / "sweep"
-    script_argv = [
-        "--",
-        "finetune_single",
-        "--data",
-        manifest,
-        *RESNET_RUN_FLAGS,
-        "--mode",
-        "cl",
-        "--initialization",
-        "zero",
-    ]
+    script_argv = ["--", "finetune_single", "--data", manifest, *RESNET_RUN_FLAGS]
+    script_argv += "--mode cl --initialization zero".split()
     run_script("sweep", "--out", out, "--grid", "lr=1e38,0,1e-2", *script_argv)
     best, second, last = read_rows(out / "sweep.csv")
     assert (last["lr"], last["status"]) == ("1e38", "diverged") and float(best["val_auc"]) > float(second["val_auc"])
@@ -33,6 +24,9 @@ def test_sweep_ranks_resumes_skips_diverged_settings_and_tests_once(manifest, tm
     copy = shutil.copytree(out, tmp_path / "copy")  # follows symlinks
     run_script("sweep", "--out", copy, "--grid", "lr=1e38,0,1e-2", *script_argv)
     assert read_rows(copy / "sweep.csv") == read_rows(out / "sweep.csv")
+    (copy / "sweep.csv").write_text("edited")
+    assert "sweep.csv" in get_error_message("sweep", "--out", copy, "--grid", "lr=1e38,0,1e-2", *script_argv)
+    assert (copy / "sweep.csv").read_text() == "edited"
     assert "--grid" in get_error_message("sweep", "--out", out, "--grid", "lr=1", *script_argv)
 
     grid = ["--grid", f"lr=1e38,{best['lr']}"]
@@ -40,10 +34,12 @@ def test_sweep_ranks_resumes_skips_diverged_settings_and_tests_once(manifest, tm
     assert read_rows(tmp_path / "parallel/sweep.csv")[0]["val_auc"] == best["val_auc"]
 
 
-def test_nested_sweep_scores_each_patient_once_while_held_out(tiny_densenet, manifest, tmp_path):
+def test_nested_sweep_scores_each_patient_once_while_held_out(tiny_densenet, manifest, tmp_path, capsys):
     out = tmp_path / "nested"
     script_argv = ["--", "finetune_single", "--data", manifest, *SMALL_RUN_FLAGS, "--mode", "cl", "--epochs", 4]
     run_script("sweep", "--out", out, "--nested", *script_argv)
+    printed_lines = capsys.readouterr().out.splitlines()
+    assert len(set(printed_lines)) == len(printed_lines)
     all_patients, test_scans = {row["patient_id"] for row in read_rows(manifest)}, []
     for outer in out.glob("outer-*"):
         test_rows = read_rows(outer / "best/test.csv")
@@ -87,3 +83,28 @@ def test_outer_column_holds_out_each_site(tiny_densenet, manifest, tmp_path):
             row["patient_id"] for file in out.glob(f"outer-{index}/folds/*/val.csv") for row in read_rows(file)
         }
         assert val_patients == {row["patient_id"] for row in rows} - {row["patient_id"] for row in test_rows}
+
+
+@pytest.mark.parametrize("has_events", [True, False])
+def test_every_site_that_can_be_trained_is_scored(has_events, tiny_densenet, manifest, tmp_path, capsys):
+    """Site b has five patients. Without an event among them, nothing can be trained for site a."""
+    rows = [row | {"site": "ab"[row["patient_id"] < "P0005"]} for row in read_rows(manifest)]
+    for row in rows:
+        if row["site"] == "b":
+            row["any_ever"] = int(has_events and row["patient_id"] == "P0000")
+    out, flags = tmp_path / "sweep", "--image-size 32 --mode cl --workers 0 --labels any_ever".split()
+    script_argv = ["--", "finetune_single", "--data", write_rows(tmp_path / "m.csv", rows), *flags]
+    run_script("sweep", "--out", out, "--nested", "--outer-column", "site", *script_argv)
+    assert [(out / f"outer-{k}/best/test.csv").exists() for k in (0, 1)] == [has_events, True]
+    assert ("Skipping site a" in capsys.readouterr().out) != has_events
+    run_script("evaluate", out, "--out", tmp_path / "report")
+    assert read_rows(tmp_path / "report/metrics.csv")[0]["patients"] == ("30" if has_events else "5")
+
+
+def test_settings_that_are_not_started_inherit_the_recorded_flags(tiny_densenet, manifest, tmp_path):
+    out, script_argv = tmp_path / "sweep", ["--", "finetune_single", "--data", manifest, "--workers", 0]
+    run_script("sweep", "--out", out, *script_argv, *"--image-size 32 --mode cl --clinical age sex --seed 3".split())
+    expected = (out / "best/test.csv").read_bytes()
+    shutil.rmtree(out / "best")
+    run_script("sweep", "--out", out, *script_argv)
+    assert (out / "best/test.csv").read_bytes() == expected

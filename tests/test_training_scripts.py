@@ -27,7 +27,8 @@ import moco_pretrain
 import models
 import train_mip
 from models import Encoder
-from training import arguments, inference, runtime
+from training import finetuning, probe, runtime, training_pass
+from training.pretrained import Pretrained
 
 
 @pytest.fixture(scope="module")
@@ -60,12 +61,20 @@ def test_moco_learns_to_match_views(tiny_densenet, tmp_path):
     assert trained[-1]["chance"] == 1 / 33
 
 
-def test_collapsed_moco_writes_no_model(small_manifest, tmp_path, monkeypatch):
-    """Default flags collapse the head within a few steps. The least number of images for the check is lowered."""
-    monkeypatch.setattr(inference, "MIN_IMAGES_FOR_COLLAPSE", 100)
-    flags = ["--data", small_manifest, *RESNET_RUN_FLAGS, *"--epochs 4 --batch-size 10 --probe-every 0".split()]
-    message = get_error_message("moco_pretrain", *flags, "--out", tmp_path / "run")
+def test_collapsed_moco_stops_early_and_writes_no_model(small_manifest, tmp_path, monkeypatch):
+    """The paper's flags collapse the head within a few steps. The least number of images for the check is lowered."""
+    monkeypatch.setattr(probe, "MIN_IMAGES_FOR_COLLAPSE", 100)
+    flags = ["--data", small_manifest, *RESNET_RUN_FLAGS, *"--epochs 200 --batch-size 10 --probe-every 0".split()]
+    message = get_error_message("moco_pretrain", *flags, "--recipe", "paper", "--out", tmp_path / "run")
     assert "collapsed" in message and "--mlp" in message and not (tmp_path / "run/model.pt").exists()
+    assert len(read_log(tmp_path / "run")) < 6
+
+
+def test_default_moco_does_not_collapse_on_a_small_data_set(small_manifest, tmp_path, monkeypatch):
+    monkeypatch.setattr(probe, "MIN_IMAGES_FOR_COLLAPSE", 100)
+    flags = ["--data", small_manifest, *RESNET_RUN_FLAGS, *"--epochs 5 --batch-size 10 --probe-every 0".split()]
+    run_script("moco_pretrain", *flags, "--out", tmp_path / "run")
+    assert read_log(tmp_path / "run")[-1]["chance"] == 1 / 16 and (tmp_path / "run/model.pt").exists()
 
 
 def test_moco_rejects_too_few_images(manifest, tmp_path):
@@ -110,7 +119,7 @@ def test_cl_mode_leaves_the_encoder_unchanged(script, trained, manifest, tmp_pat
 def test_batchnorm_counts_each_step_once(trained, manifest):
     step_count = math.ceil(sum(row["split"] == "train" for row in read_rows(manifest)) / 32)
     before, after = read_state_dict(trained / "moco/model.pt"), read_state_dict(trained / "sip/model.pt")
-    assert {(after[name] - before[name]).item() for name in before if "tracked" in name} == {step_count}
+    assert {(after[name] - before[name]).item() for name in before if "tracked" in name} == {0, step_count}
 
 
 @pytest.mark.parametrize("precision, max_images", [("fp32", 8), ("bf16", 16)])
@@ -130,7 +139,8 @@ def test_mip_bounds_images_per_pass(precision, max_images, tiny_densenet, small_
 
 def resolve_flags(script, flags, out):
     args = script.parse_args(["--data", "m.csv", "--out", str(out), *flags.split()])
-    arguments.resolve_defaults(args, script.select_defaults)
+    encoder = types.SimpleNamespace(arch="densenet121", arch_name="densenet121")
+    finetuning.resolve_flags(args, script.select_defaults, Pretrained(encoder, "file"))
     return vars(args)
 
 
@@ -146,12 +156,14 @@ def resolve_flags(script, flags, out):
 )
 def test_paper_recipe_has_the_papers_settings(script, flags, expected, tmp_path):
     expected = expected | dict(optimizer="adam", weight_decay=1e-5, keep_epoch="last", initialization="random")
-    assert expected.items() <= resolve_flags(script, f"--recipe paper {flags}", tmp_path).items()
+    expected["freeze_stages"] = 0
+    assert expected.items() <= resolve_flags(script, f"--recipe paper --init imagenet {flags}", tmp_path).items()
 
 
 def test_moco_has_the_papers_settings_and_crop_probability(small_manifest, tmp_path, monkeypatch):
-    args = moco_pretrain.parse_args(["--data", "m.csv", "--out", "run"])
-    assert (args.queue_size, args.weight_decay, args.min_area, args.mlp) == (65536, 1e-4, 0.2, False)
+    expected = dict(queue_size=65536, weight_decay=1e-4, min_area=0.2, mlp=False, freeze_stages=0, batch_size=1024)
+    for recipe, image_count in (("paper", 100), ("default", 377_110)):
+        assert expected.items() <= moco_pretrain.select_defaults(recipe, image_count, torch.device("cuda"), 8).items()
     crop_images, is_cropped = augment.crop_images, []
     monkeypatch.setattr(
         augment,
@@ -179,24 +191,25 @@ def test_flag_at_its_default_value_changes_nothing(script, flag, tmp_path):
     assert resolve_flags(script, f"{flags} {flag}", tmp_path) == resolve_flags(script, flags, tmp_path)
 
 
+@pytest.mark.parametrize("world_size, batch_size", [(2, 14), (8, 8)])
 def test_synchronised_batchnorm_gets_equal_and_bounded_parts_on_all_ranks(
-    tiny_densenet, small_manifest, tmp_path, monkeypatch
+    world_size, batch_size, tiny_densenet, small_manifest, tmp_path, monkeypatch
 ):
-    """Two ranks are simulated in turn, without their collectives."""
-    encode_images, batch_sizes = Encoder.encode_images, {0: [], 1: []}
+    """The first and the last rank are simulated in turn, without collectives. Rank 7 of 8 has empty shards."""
+    encode_images, batch_sizes = Encoder.encode_images, {0: [], world_size - 1: []}
 
     def record_batch_size(encoder, images):
         batch_sizes[rank].extend([len(images)] * encoder.training)
         return encode_images(encoder, images)
 
     monkeypatch.setattr(Encoder, "encode_images", record_batch_size)
-    monkeypatch.setattr(torch.nn.SyncBatchNorm, "convert_sync_batchnorm", lambda model: model)
+    monkeypatch.setattr(training_pass, "has_sync_batchnorm", lambda _: True)
     monkeypatch.setattr(train_mip, "DistributedDataParallel", lambda model, **_: model)
+    table = write_rows(tmp_path / "m.csv", read_rows(small_manifest)[::-1])  # the first scan has a long history
     for rank in batch_sizes:
-        two_ranks = dict(
-            get_rank=lambda rank=rank: rank, get_world_size=lambda: 2, needs_sync_batchnorm=lambda *_: True
-        )
-        monkeypatch.setattr(train_mip, "runtime", types.SimpleNamespace(**vars(runtime) | two_ranks))
-        flags = ["--batch-size", 14, "--batching", "sequences", "--out", tmp_path / f"rank-{rank}"]
-        run_script("train_mip", "--data", small_manifest, *SMALL_RUN_FLAGS, *flags)
-    assert batch_sizes[0] == batch_sizes[1] and max(batch_sizes[0]) <= 8 and len(batch_sizes[0]) > 2
+        ranks = dict(get_rank=lambda rank=rank: rank, get_world_size=lambda: world_size)
+        monkeypatch.setattr(train_mip, "runtime", types.SimpleNamespace(**vars(runtime) | ranks))
+        flags = ["--batch-size", batch_size, "--batching", "sequences", "--out", tmp_path / f"rank-{rank}"]
+        run_script("train_mip", "--data", table, *SMALL_RUN_FLAGS, *flags)
+    first, last = batch_sizes.values()
+    assert first == last and max(first) <= 8 and len(first) > 2

@@ -40,6 +40,8 @@ def read_scans_table(source: Path, models: Sequence[RiskModel], skip_unreadable:
     source.stat()  # reports a missing file
     if source.is_file() and not image_files.is_radiograph(str(source)):
         return read_table(source, ["path", "patient_id"] if needs_history else ["path"]), []
+    if source.is_file() and columns and data.is_dicom(source):
+        return image_files.read_dicom_table(source, columns)
     if source.is_file():
         return Table(source, {"scan_id": [source.name], "path": [str(source.resolve())]}), []
     paths, skipped_counts = image_files.find_images(source)

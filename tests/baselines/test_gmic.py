@@ -9,12 +9,14 @@ from helpers import (
     compute_max_score_difference,
     get_error_message,
     read_rows,
+    read_summary,
     run_prediction,
     run_script,
 )
 
 import models
 from baselines import gmic
+from training.image_cache import get_cache_side
 
 
 @pytest.fixture
@@ -99,3 +101,17 @@ def test_gmic_trains_transfers_predicts_and_draws_saliency(small_manifest, tmp_p
     risks = run_prediction(source, small_manifest, tmp_path / "risks.csv", *heatmap_flags)
     assert compute_max_score_difference(risks, source / "val.csv") < 1e-4
     assert len(read_rows(tmp_path / "maps/index.csv")) == len(list(tmp_path.glob("maps/*.png"))) == 5
+
+
+def test_gmic_has_its_defaults_however_it_is_chosen_and_never_keeps_untrained_layers(small_manifest, tmp_path):
+    resnet, first, second = tmp_path / "resnet", tmp_path / "first", tmp_path / "second"
+    flags = ["--data", small_manifest, *SMALL_RUN_FLAGS, "--image-size", 96, "--labels", "any_ever", "--lr", 0.1]
+    run_script("finetune_single", *flags, "--arch", "resnet18", "--mode", "cl", "--out", resnet)
+    flags += ["--arch", "gmic", "--init", resnet, "--initialization", "regression"]
+    assert "untrained" in get_error_message("finetune_single", *flags, "--keep-epoch", 0, "--out", first)
+    run_script("finetune_single", *flags, "--out", first)
+    assert read_summary(first)["kept_epoch"] == 1 and "GMIC" in read_summary(first)["stored_classifier_note"]
+
+    run_script("finetune_single", *flags[:-6], "--init", first, "--task", "findings", "--out", second)
+    assert read_summary(second)["settings"]["batch_size"] == 8 and read_summary(second)["initialization"] == "zero"
+    assert (tmp_path / "image-cache/96px").exists() and get_cache_side(models.load(second).encoder) == 96

@@ -6,9 +6,9 @@ from export_tables import EVENTS, join_cells, run_prepare
 from PIL import Image
 from pydicom import Dataset, uid
 
-import data
 from cohort.image_files import find_images, read_dicom_table
 from cohort.labels import is_lateral
+from training.image_cache import CachedImages
 from utils.cli import InputError
 
 
@@ -204,5 +204,5 @@ def test_an_image_cache_hides_only_its_entries(tmp_path):
     for path in paths:
         path.parent.mkdir(parents=True, exist_ok=True)
         Image.fromarray(make_pixels()).save(path)
-    data.CachedImages([str(paths[1])], tmp_path, 16)
+    CachedImages([str(paths[1])], tmp_path, 16)
     assert find_images(tmp_path) == (list(map(str, paths)), {})

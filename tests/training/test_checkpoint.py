@@ -5,7 +5,7 @@ from helpers import get_prediction_error, read_rows
 @pytest.mark.parametrize("name", ["sip", "mip"])
 def test_model_file_holds_no_ids_or_paths(name, trained, manifest):
     content = (trained / name / "model.pt").read_bytes()
-    assert read_rows(manifest)[0]["patient_id"].encode() + b"-" not in content
+    assert not any(row["patient_id"].encode() in content for row in read_rows(manifest))
     assert str(trained.parent).encode() not in content
 
 

@@ -1,5 +1,7 @@
 """Where a classifier starts: the solved regression, clinical columns, label order, --init, and recalibration."""
 
+import shutil
+
 import numpy as np
 import pytest
 import torch
@@ -25,6 +27,7 @@ from sklearn.linear_model import LogisticRegression
 from sklearn.metrics import roc_auc_score
 
 import models
+from training.stored_classifier import get_image_weight
 
 OUTCOME_COLUMNS = ["any_96h", "oxygen_24h", "icu", "Days to death", "length_of_stay", "fold", "Effusion"]
 CLINICAL_FLAGS = ["--clinical", "temperature", "smoking"]
@@ -137,6 +140,11 @@ def relabel_cohort(cohort, name, **compute_labels):
     return write_rows(cohort.with_name(f"{name}.csv"), rows)
 
 
+def use_held_out_patients(row, _):
+    """Return a split in which only the former validation patients are for training."""
+    return {"train": "val", "val": "train", "test": "test"}[row["split"]]
+
+
 def test_frozen_default_equals_scikit_learns_regression_on_standardised_features(cohort, capsys):
     run = train_classifier("finetune_single", cohort, "solved")
     penalty = float(capsys.readouterr().out.partition("L2 penalty ")[2].split()[0])
@@ -222,7 +230,9 @@ def test_small_second_cohort_is_shrunk_toward_the_stored_classifier(script, coho
 @pytest.mark.parametrize("script", FINETUNING_SCRIPTS)
 def test_calibration_restores_the_event_rate_and_keeps_the_ranking(script, cohort):
     source = train_classifier(script, cohort, "both", *CLINICAL_FLAGS)
-    table = relabel_cohort(cohort, "rare", sick=lambda row, i: int(row["sick"] == "1" and i % 3 == 0))
+    table = relabel_cohort(
+        cohort, "rare", sick=lambda row, i: int(row["sick"] == "1" and i % 3 == 0), split=use_held_out_patients
+    )
     run = cohort.with_name(f"{script}-calibrated")
     run_script(script, "--data", table, "--init", source, "--mode", "calibrate", "--precision", "fp32", "--out", run)
     before, after = (read_column(directory / "test.csv", "sick_score") for directory in (source, run))
@@ -238,9 +248,65 @@ def test_calibration_restores_the_event_rate_and_keeps_the_ranking(script, cohor
 
 def test_calibration_with_few_events_fits_only_an_intercept(cohort, tmp_path):
     argv = ["finetune_single", "--init", train_classifier("finetune_single", cohort, "image"), "--mode", "calibrate"]
-    argv += ["--data", write_rows(tmp_path / "m.csv", read_rows(cohort)[:40]), "--out", tmp_path / "run"]
+    rows = [row | {"split": "train"} for row in read_rows(cohort)[2:80:4]]
+    argv += ["--data", write_rows(tmp_path / "m.csv", rows), "--out", tmp_path / "run"]
     assert "omit --lr" in get_error_message(*argv, "--lr", 0.1)
     assert "use finetune_single.py" in get_error_message("train_mip", *argv[1:])
     run_script(*argv)
     head = models.load(tmp_path / "run").head
     assert head.calibration_slope.item() == 1 and head.calibration_intercept.item() != 0
+
+
+def test_calibration_has_a_finite_loss_for_extreme_logits_and_keeps_a_label_without_a_column(cohort, tmp_path):
+    source = train_classifier("finetune_single", cohort, "two-labels", "--labels", "sick", "was_moved")
+    model = models.load(shutil.copytree(source, tmp_path / "source"))
+    model.head.linear.weight.data *= 300
+    models.save(model, tmp_path / "source")
+    rows = [row | {"split": "val" if i % 8 == 2 else "train"} for i, row in enumerate(read_rows(cohort)) if i % 4 > 1]
+    rows = [{name: value for name, value in row.items() if name != "was_moved"} for row in rows if row["split"]]
+    rows = [row for row in rows if row["split"] == "val"] + [row for row in rows if row["split"] == "train"][:20]
+    flags = ["--init", tmp_path / "source", "--mode", "calibrate", "--cache", cohort.with_name("image-cache")]
+    run_script("finetune_single", "--data", write_rows(tmp_path / "m.csv", rows), *flags, "--out", tmp_path / "run")
+    head = models.load(tmp_path / "run").head
+    assert 0 < read_summary(tmp_path / "run")["val_loss"] < 37
+    assert (head.calibration_intercept != 0).tolist() == [True, False]
+
+
+STORED_FLAGS = "--lr 0 --epochs 1 --keep-epoch last --precision fp32 --workers 0".split()
+
+
+@pytest.mark.parametrize("script", FINETUNING_SCRIPTS)
+def test_shared_labels_keep_their_stored_classifier_beside_a_new_label(script, cohort, tmp_path):
+    source, table = (
+        train_classifier("finetune_single", cohort, "image"),
+        write_rows(tmp_path / "m.csv", read_rows(cohort)[:16]),
+    )
+    flags = ["--init", source, "--labels", "was_moved", "sick", *STORED_FLAGS]
+    run_script(script, "--data", table, *flags, "--out", tmp_path / "run")
+    expected, actual = models.load(source), models.load(tmp_path / "run")
+    assert torch.equal(get_image_weight(actual)[1], get_image_weight(expected)[0])
+    assert actual.head.linear.bias[1] == expected.head.linear.bias[0] and not get_image_weight(actual)[0].any()
+    summary = read_summary(tmp_path / "run")
+    assert (summary["initialization"], summary["stored_labels"], summary["regression_solved"]) == (
+        "stored",
+        ["sick"],
+        False,
+    )
+
+
+def test_head_is_inherited_and_another_head_is_reported(cohort, tmp_path):
+    table = relabel_cohort(cohort, "ever", icu_ever=lambda row, i: row["sick"])
+    source = train_classifier("finetune_single", table, "ever", "--head", "hazard", "--labels", "icu_ever")
+    flags = ["--init", source, "--labels", "icu_ever"]
+    inherited = train_classifier("finetune_single", table, "inherited", *flags)
+    assert models.load(inherited).options["head"] == "hazard" and read_summary(inherited)["stored_labels"] == [
+        "icu_ever"
+    ]
+    summary = read_summary(train_classifier("finetune_single", table, "linear", *flags, "--head", "linear"))
+    assert summary["stored_labels"] == [] and "hazard head" in summary["stored_classifier_note"]
+
+
+def test_summary_says_whether_a_multi_image_model_uses_earlier_scans(cohort):
+    for epoch in (0, 1):
+        summary = read_summary(train_classifier("train_mip", cohort, f"epoch-{epoch}", "--keep-epoch", epoch))
+        assert (summary["uses_history"], summary["trained_epochs"]) == (bool(epoch), epoch)

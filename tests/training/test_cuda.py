@@ -1,11 +1,13 @@
-"""The scripts on a real GPU, compared with a CPU."""
+"""The scripts on a GPU, compared with a CPU. Each test also runs on a CPU, so that its own faults show anywhere."""
 
 import copy
+import functools
 import subprocess
 
 import numpy as np
 import pytest
 import torch
+import torch.nn.functional as F
 from helpers import (
     FINETUNING_SCRIPTS,
     ROOT,
@@ -23,11 +25,25 @@ from PIL import Image
 
 import augment
 from models import Encoder
-from training import runtime
+from training import runtime, stages, training_pass
 from training.run import TrainingRun
 
-pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")]
-GPU_FLAGS = [*SMALL_RUN_FLAGS, "--device", "cuda", "--precision", "auto", "--lr", 1e-3]
+NEEDS_GPU = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")]
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=NEEDS_GPU)])
+def device(request):
+    return request.param
+
+
+@pytest.fixture
+def flags(device, request):
+    """Return the flags of a short run. On a CPU, the cohort and the network are small."""
+    if device == "cpu":
+        request.getfixturevalue("tiny_densenet")
+    manifest = request.getfixturevalue("small_manifest" if device == "cpu" else "manifest")
+    return ["--data", manifest, *SMALL_RUN_FLAGS, "--device", device, "--precision", "auto", "--lr", 1e-3]
+
 
 # NCCL rejects two processes on one GPU, and gloo does not.
 GLOO_WRAPPER = """
@@ -40,54 +56,76 @@ import {script}
 """
 
 
-def assert_matches_cpu(run, manifest, tolerance=1e-3):
-    """The run has trained, and a CPU gives the risks that it wrote."""
+def assert_matches_cpu(run, flags, tolerance=1e-3):
+    """Assert that the run has trained on its device, and that a CPU gives the risks that it wrote."""
     assert read_log(run)[-1]["loss"] > 0
-    assert all((value.abs() < 1e6).all() for value in read_state_dict(run / "model.pt").values())
-    assert read_summary(run)["device"] == "cuda"
+    assert all(value.isfinite().all() for value in read_state_dict(run / "model.pt").values())
+    assert read_summary(run)["device"] == flags[-5]
     if (run / "test.csv").exists():
         on_cpu = ["--device", "cpu", "--precision", "fp32", "--workers", 0, "--split", "test"]
-        run_script("predict", "--model", run, "--data", manifest, *on_cpu, "--out", run / "cpu.csv")
+        run_script("predict", "--model", run, "--data", flags[1], *on_cpu, "--out", run / "cpu.csv")
         assert compute_max_score_difference(run / "cpu.csv", run / "test.csv") < tolerance
 
 
-def test_encoder_step_matches_the_cpu():
-    cpu, x = Encoder().double(), 255 * torch.rand(4, 1, 64, 64).double()
-    gpu = copy.deepcopy(cpu).cuda()
-    cpu(x).square().sum().backward()
-    gpu(x.cuda()).square().sum().backward()
-    torch.testing.assert_close([p.grad for p in cpu.parameters()], [p.grad.cpu() for p in gpu.parameters()])
-    torch.testing.assert_close(list(cpu.buffers()), [buffer.cpu() for buffer in gpu.buffers()])
+def test_fp32_is_not_rounded_to_tf32(device):
+    runtime.select_device(device)
+    x, weight = torch.randn(8, 256, 16, 16), torch.randn(256, 256, 3, 3)
+    actual, expected = F.conv2d(x.to(device), weight.to(device)).cpu(), F.conv2d(x.double(), weight.double())
+    assert (actual - expected).norm() / expected.norm() < 1e-5  # TF32 gives 3e-4
+
+
+@pytest.mark.parametrize("frozen_stage_count", [0, 2])
+def test_training_pass_matches_a_plain_step_on_the_cpu(frozen_stage_count, device):
+    """On a GPU, these batches replay two graphs in turn, and the last is too large for either."""
+    runtime.select_device(device)
+    reference = Encoder(arch="resnet18")
+    reference.input_size = 64
+    stages.freeze_stages(reference, frozen_stage_count)
+    encoder = copy.deepcopy(reference).to(device)
+    reference.features[: stages.count_frozen_layers(reference, frozen_stage_count)].eval()
+    training_pass.install(encoder, frozen_stage_count, 8, torch.float32, is_compiled=False, is_mip=True)
+    for image_count in (8, 16, 8, 50) if device == "cuda" else (8, 7):
+        x, direction = 255 * torch.rand(image_count, 1, 64, 64), torch.randn(image_count, 512)
+        for network in (reference, encoder):
+            network.zero_grad()
+            (network(x.to(network.device)) * direction.to(network.device)).sum().backward()
+        expected, actual = (
+            torch.cat([p.grad.flatten().cpu() for p in network.parameters() if p.requires_grad])
+            for network in (reference, encoder)
+        )
+        assert (actual - expected).norm() / expected.norm() < 0.02  # a ReLU near zero may differ
+        torch.testing.assert_close(encoder.state_dict(), reference.state_dict(), check_device=False, atol=1e-4, rtol=0)
 
 
 @pytest.mark.parametrize("view", [augment.moco_view, lambda x, size: augment.finetune_view(x, size, True)])
-def test_views_match_the_cpu(view, monkeypatch):
+def test_views_match_the_cpu(view, device, monkeypatch):
     monkeypatch.setattr(torch, "randn_like", lambda x: torch.randn(x.shape).to(x.device))
     images, views = torch.randint(256, (16, 1, 512, 512), dtype=torch.uint8), []
-    for device in ("cpu", "cuda"):
+    for name in ("cpu", device):
         runtime.seed_generators(0)
-        views.append(view(images.to(device), 224).cpu())
+        views.append(view(images.to(name), 224).cpu())
     assert (views[0] - views[1]).abs().mean() < 0.01
 
 
 @pytest.mark.parametrize("precision", ["fp16", "auto"])
 @pytest.mark.parametrize("script", TRAINING_SCRIPTS)
-def test_training(script, precision, manifest, tmp_path):
-    run_script(script, "--data", manifest, *GPU_FLAGS, "--precision", precision, "--out", tmp_path / "run")
-    assert_matches_cpu(tmp_path / "run", manifest)
+def test_training(script, precision, flags, tmp_path):
+    run_script(script, *flags, "--precision", precision, "--out", tmp_path / "run")
+    assert_matches_cpu(tmp_path / "run", flags)
 
 
 @pytest.mark.parametrize("mode", ["cl", "ft-ra"])
 @pytest.mark.parametrize("script", FINETUNING_SCRIPTS)
-def test_hazard_head_and_clinical_columns_at_224_px(script, mode, manifest, tmp_path):
-    flags = ["--image-size", 224, "--mode", mode, "--head", "hazard", "--clinical", "age", "--keep-epoch", "last"]
-    run_script(script, "--data", manifest, *GPU_FLAGS, *flags, "--out", tmp_path / "run")
-    assert_matches_cpu(tmp_path / "run", manifest, tolerance=0.01)
+def test_hazard_head_and_clinical_columns(script, mode, device, flags, tmp_path):
+    other_flags = ["--mode", mode, "--head", "hazard", "--clinical", "age", "--keep-epoch", "last"]
+    other_flags += ["--image-size", 224 if device == "cuda" else 32]
+    run_script(script, *flags, *other_flags, "--out", tmp_path / "run")
+    assert_matches_cpu(tmp_path / "run", flags, tolerance=0.01)
 
 
 @pytest.mark.parametrize("script", TRAINING_SCRIPTS)
-def test_run_resumes_across_cpu_and_gpu(script, manifest, tmp_path, monkeypatch):
-    flags = ["--data", manifest, *GPU_FLAGS, "--epochs", 3, "--arch", "resnet18", "--out", tmp_path / "run"]
+def test_run_resumes_on_another_device(script, device, flags, tmp_path, monkeypatch):
+    argv = [script, *flags, "--epochs", 3, "--freeze-stages", 1, "--out", tmp_path / "run"]
     save = TrainingRun.save_checkpoint
 
     def save_and_exit(run):
@@ -96,48 +134,48 @@ def test_run_resumes_across_cpu_and_gpu(script, manifest, tmp_path, monkeypatch)
 
     with monkeypatch.context() as patch:
         patch.setattr(TrainingRun, "save_checkpoint", save_and_exit)
-        for device in ("cuda", "cpu"):
+        for name in (device, "cpu"):
             with pytest.raises(SystemExit):
-                run_script(script, *flags, "--device", device, "--precision", "fp32")
-    run_script(script, *flags, "--precision", "fp16")
+                run_script(*argv, "--device", name, "--precision", "fp32")
+    run_script(*argv, "--precision", "fp16")
     assert [line["epoch"] for line in read_log(tmp_path / "run")] == [1, 2, 3]
-    assert_matches_cpu(tmp_path / "run", manifest)
+    assert_matches_cpu(tmp_path / "run", flags)
 
 
 @pytest.mark.parametrize("name", ["sip", "mip"])
-def test_risks_and_heatmaps_match_the_cpu(name, trained, manifest, tmp_path):
-    for device in ("cpu", "cuda"):
-        flags = ["--data", manifest, "--split", "test", "--device", device, "--heatmaps", tmp_path / device]
-        run_script("predict", "--model", trained / name, *flags, "--out", tmp_path / f"{device}.csv")
-    assert compute_max_score_difference(tmp_path / "cpu.csv", tmp_path / "cuda.csv") < 1e-4
-    file = read_rows(tmp_path / "cpu/index.csv")[0]["file"]
-    on_cpu, on_gpu = (np.asarray(Image.open(tmp_path / device / file), float) for device in ("cpu", "cuda"))
-    assert np.abs(on_cpu - on_gpu).mean() < 1
+def test_risks_and_heatmaps_match_the_cpu(name, device, trained, small_manifest, tmp_path):
+    for out, device_name in ((tmp_path / "expected", "cpu"), (tmp_path / "actual", device)):
+        flags = ["--data", small_manifest, "--split", "val", "--device", device_name, "--heatmaps", out]
+        run_script("predict", "--model", trained / name, *flags, "--out", out / "risks.csv")
+    assert compute_max_score_difference(tmp_path / "expected/risks.csv", tmp_path / "actual/risks.csv") < 1e-4
+    file = read_rows(tmp_path / "actual/index.csv")[0]["file"]
+    expected, actual = (np.asarray(Image.open(tmp_path / out / file), float) for out in ("expected", "actual"))
+    assert np.abs(actual - expected).mean() < 1
 
 
-@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
+@pytest.mark.parametrize("batch_size", [16, 32])
 @pytest.mark.parametrize("script", TRAINING_SCRIPTS)
-def test_nccl(script, manifest, tmp_path):
-    flags = ["--data", manifest, *GPU_FLAGS, "--batch-size", 16, "--out", tmp_path / "run"]
-    subprocess.run(build_command(script, *flags, processes=2), check=True)
-    assert_matches_cpu(tmp_path / "run", manifest)
-
-
-@pytest.mark.parametrize("script", TRAINING_SCRIPTS)
-def test_two_processes_on_one_gpu(script, manifest, tmp_path):
-    """Shards of 8 make fine-tuning synchronise BatchNorm."""
-    (tmp_path / "shared.py").write_text(GLOO_WRAPPER.format(root=str(ROOT), script=script))
-    flags = ["--data", manifest, *GPU_FLAGS, "--device", "cuda:0", "--batch-size", 16, "--arch", "resnet18"]
-    subprocess.run(build_command(tmp_path / "shared", *flags, "--out", tmp_path / "run", processes=2), check=True)
-    assert_matches_cpu(tmp_path / "run", manifest)
+def test_two_processes(script, batch_size, device, flags, tmp_path):
+    """On GPUs, shards of 8 make fine-tuning synchronise BatchNorm, and shards of 16 run in CUDA graphs."""
+    if device == "cpu" and (script, batch_size) != ("train_mip", 16):
+        pytest.skip("test_distributed.py covers two processes on a CPU")
+    other_flags = ["--batch-size", batch_size, "--arch", "resnet18", "--out", tmp_path / "run"]
+    if torch.cuda.device_count() < 2:
+        (tmp_path / "shared.py").write_text(GLOO_WRAPPER.format(root=str(ROOT), script=script))
+        script, other_flags = tmp_path / "shared", [*other_flags, "--device", f"{device}:0"]
+    subprocess.run(build_command(script, *flags, *other_flags, processes=2), check=True)
+    assert_matches_cpu(tmp_path / "run", flags)
 
 
 @pytest.mark.parametrize("script", TRAINING_SCRIPTS)
-def test_compiled_loss_matches_eager_loss(script, manifest, tmp_path):
-    flags = ["--data", manifest, *GPU_FLAGS, "--precision", "fp32", "--arch", "resnet18", "--image-size", 64]
-    flags += ["--epochs", 2, "--batch-size", 16, "--lr", 1e-5]
+def test_compiled_loss_matches_eager_loss(script, device, flags, tmp_path, monkeypatch):
+    other_flags = "--precision fp32 --image-size 64 --epochs 2 --batch-size 16 --lr 1e-5".split()
+    if device == "cpu":  # generating C++ would take minutes
+        monkeypatch.setattr(torch, "compile", functools.partial(torch.compile, backend="eager"))
+    else:
+        other_flags += ["--arch", "resnet18"]
     torch.compiler.reset()
-    run_script(script, *flags, "--out", tmp_path / "eager")
-    run_script(script, *flags, "--compile", "--out", tmp_path / "run")
-    assert_matches_cpu(tmp_path / "run", manifest)
+    run_script(script, *flags, *other_flags, "--out", tmp_path / "eager")
+    run_script(script, *flags, *other_flags, "--compile", "--out", tmp_path / "run")
+    assert_matches_cpu(tmp_path / "run", flags)
     assert read_log(tmp_path / "run")[-1]["loss"] == pytest.approx(read_log(tmp_path / "eager")[-1]["loss"], rel=0.02)

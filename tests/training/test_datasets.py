@@ -10,6 +10,7 @@ from helpers import (
     RESNET_RUN_FLAGS,
     TRAINING_SCRIPTS,
     get_error_message,
+    have_same_weights,
     read_rows,
     read_summary,
     run_prediction,
@@ -19,7 +20,7 @@ from helpers import (
 from PIL import Image
 
 from cohort import synthetic
-from data import CachedImages
+from training.image_cache import CachedImages
 
 
 def test_pretraining_excludes_the_test_patients_of_every_manifest(manifest, tmp_path, monkeypatch):
@@ -100,7 +101,7 @@ def test_all_scans_get_risks_but_only_held_out_task_scans_get_ground_truth(cohor
     assert {row["scan_id"] for row in rows if row["any_ever"]} == {f"{patient}-0" for patient in range(10)}
     assert Counter(row["leakage"] for row in rows) == {"": 10, "overlap": 30, "outside_task": 40}
     assert {row["model_id"] for row in rows} == {hashlib.sha256((run / "model.pt").read_bytes()).hexdigest()[:16]}
-    assert "Ground truth is blank for 30 of 80 scans: the model was trained on" in capsys.readouterr().out
+    assert "30 of 80 scans cannot be evaluated: an image of the patient" in capsys.readouterr().out
 
 
 def test_reencoded_training_images_in_a_new_test_split_are_excluded(cohort, run, tmp_path):
@@ -135,6 +136,10 @@ def test_training_image_under_a_second_patient_id_is_excluded(cohort, tmp_path):
     assert read_labelled_patients(run / "test.csv") == HELD_OUT_PATIENTS - {"p0"}
     assert read_labelled_patients(run / "val.csv") == {"p15", "p20", "p25", "p30", "p35"}
     assert read_summary(run)["left_out"] == {"val": 1, "test": 1}
+    assert [list(row.values()) for row in read_rows(run / "excluded.csv")] == [
+        ["0-0", "p0", "test", "overlap"],
+        ["10-0", "p10", "val", "overlap"],
+    ]
 
 
 def test_sweep_does_not_rank_an_init_that_was_trained_on_its_folds(cohort, run, tmp_path):
@@ -158,10 +163,68 @@ def test_test_images_used_in_pretraining_are_counted_and_reported(cohort, tmp_pa
 
 
 @pytest.mark.parametrize("index", ["missing", "of moved files"])
-def test_unchecked_leakage_gives_ground_truth_only_for_the_test_split(index, cohort, run, tmp_path):
+def test_unchecked_scans_get_ground_truth_only_by_declaration(index, cohort, run, tmp_path):
     model = shutil.copy(run / "model.pt", tmp_path)
     if index == "of moved files":
         np.save(tmp_path / "trained_on.npy", np.array(["0" * 24], "S24"))
-    risks = run_prediction(model, cohort, tmp_path / "risks.csv", "--task", "sip")
-    assert not read_labelled_patients(risks) and {row["leakage"] for row in read_rows(risks)} == {"unchecked"}
-    assert read_labelled_patients(run_prediction(model, cohort, risks, "--split", "test")) == HELD_OUT_PATIENTS
+    flags = ["--task", "sip", "--split", "test"]
+    risks = run_prediction(model, cohort, tmp_path / "risks.csv", *flags)
+    assert not read_labelled_patients(risks) and read_leakage(risks) == {"unchecked": 10}
+    run_prediction(model, cohort, risks, *flags, "--disjoint-patients")
+    assert read_labelled_patients(risks) == HELD_OUT_PATIENTS and read_leakage(risks) == {"declared": 10}
+
+
+def read_leakage(file):
+    return Counter(row["leakage"] for row in read_rows(file))
+
+
+def test_scans_without_labels_are_checked_too(cohort, run, tmp_path):
+    table = write_rows(tmp_path / "scans.csv", [dict(path=row["path"]) for row in read_rows(cohort)[::2]])
+    assert read_leakage(run_prediction(run, table, tmp_path / "risks.csv")) == {"": 10, "overlap": 30}
+
+
+@pytest.mark.parametrize("route", ["model.pt", "renamed.pt", "moco", "moco/model.pt"])
+def test_supervised_weights_without_their_index_need_a_declaration(route, cohort, run, tmp_path):
+    init = shutil.copy(run / "model.pt", tmp_path / (route if "moco" not in route else "model.pt"))
+    if "moco" in route:
+        run_script("moco_pretrain", "--data", cohort, *RESNET_RUN_FLAGS, "--init", init, "--out", tmp_path / "moco")
+        init = shutil.copy(tmp_path / route, tmp_path / "copy.pt") if route.endswith(".pt") else tmp_path / "moco"
+    argv = ["finetune_single", "--data", cohort, *FROZEN_FLAGS, "--init", init, "--out", tmp_path / "run"]
+    assert "--disjoint-patients" in get_error_message(*argv)
+    run_script(*argv, "--disjoint-patients")
+    assert read_summary(tmp_path / "run")["disjoint_patients"]
+
+    # The declaration covers the patients that it was made for, and no others.
+    rows = [row | {"patient_id": row["patient_id"].replace("p0", "new")} for row in read_rows(cohort)[:20:2]]
+    risks = run_prediction(tmp_path / "run", write_rows(tmp_path / "m.csv", rows), tmp_path / "risks.csv")
+    assert read_leakage(risks) == {"declared": 9, "unchecked": 1}
+
+
+def test_equal_ids_with_other_images_are_one_patient_unless_declared(cohort, run, tmp_path):
+    rows = [row | {"sip": 1, "split": "test" if i < 20 else "train"} for i, row in enumerate(read_rows(cohort)[1::2])]
+    table = write_rows(tmp_path / "m.csv", rows)
+    assert read_leakage(run_prediction(run, table, tmp_path / "risks.csv")) == {"": 10, "same_id": 30}
+    declared = run_prediction(run, table, tmp_path / "risks.csv", "--disjoint-patients")
+    assert read_leakage(declared) == {"": 10, "declared": 30}
+    finetuned = train_classifier(table, tmp_path / "run", "--init", run)
+    assert read_labelled_patients(finetuned / "test.csv") == HELD_OUT_PATIENTS
+    assert read_summary(finetuned)["exclusions"]["test"] == {"same_id": 10}
+
+
+def test_declaration_does_not_clear_a_training_image(cohort, run, tmp_path):
+    risks = run_prediction(run, cohort, tmp_path / "risks.csv", "--task", "sip", "--disjoint-patients")
+    assert read_leakage(risks) == {"": 10, "overlap": 30}
+
+
+def test_calibration_is_not_fitted_on_the_training_patients_of_its_model(cohort, run, tmp_path):
+    flags = ["--init", run, *"--mode calibrate --fold none --workers 0".split()]
+    assert "none to calibrate on" in get_error_message(
+        "finetune_single", "--data", cohort, *flags, "--out", tmp_path / "a"
+    )
+    rows = [row | {"split": "train"} for row in read_rows(cohort)]
+    for name, table_rows in {"all": rows, "held-out": rows[:20]}.items():
+        run_script(
+            "finetune_single", "--data", write_rows(tmp_path / "m.csv", table_rows), *flags, "--out", tmp_path / name
+        )
+    assert have_same_weights(tmp_path / "all/model.pt", tmp_path / "held-out/model.pt")
+    assert read_summary(tmp_path / "all")["exclusions"]["train"] == {"overlap": 30}

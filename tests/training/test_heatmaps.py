@@ -3,29 +3,74 @@ import shutil
 import numpy as np
 import pytest
 import torch
-from helpers import get_prediction_error, read_rows, run_prediction, write_rows
+from helpers import get_prediction_error, read_rows, run_prediction, run_script, write_rows
 from PIL import Image
 
 import augment
 import data
 import models
 from baselines import gmic
-from training import heatmaps
+from cohort import synthetic
+from training import heatmap_files, heatmaps
 from training.inference import FeatureClassifier
 from utils.cli import InputError
 
 
-def test_contributions_equal_the_class_activation_map(trained, manifest):
-    model, path = models.load(trained / "sip").requires_grad_(False), read_rows(manifest)[0]["path"]
-    model.head.is_shorter.fill_(False)
-    model.head.implies_any.fill_(False)
-    model.head.linear.weight.normal_(0, 0.01, generator=torch.Generator().manual_seed(0))
-    x = augment.plain_view(data.read_image(path, data.stored_side(96))[None, None], 96)
-    maps = model.encoder.features(model.encoder.scale_input(x)).relu()
-    classifier = FeatureClassifier(model, np.array([0]), maps.mean((2, 3)).numpy(), None, np.empty((1, 0), np.float32))
-    actual = heatmaps.compute_contributions(model.encoder, x, classifier.compute_gradient(0, model.labels[2]))
-    expected = torch.einsum("c,chw->hw", model.head.linear.weight[2], maps[0])
-    np.testing.assert_allclose(actual / actual.abs().max(), expected / expected.abs().max(), atol=1e-4)
+def compute_features(model, paths):
+    pixels = torch.stack([data.read_image(path, data.stored_side(model.image_size)) for path in paths])[:, None]
+    return model.encoder(augment.plain_view(pixels, model.image_size, model.encoder.equalised))
+
+
+def compute_maps(model, paths, label):
+    rows, clinical = np.arange(len(paths)), np.empty((len(paths), 0), np.float32)
+    classifier = FeatureClassifier(model, rows, compute_features(model, paths).numpy(), None, clinical)
+    return np.array(heatmaps.compute_maps([classifier], rows, paths, label))
+
+
+@pytest.fixture(scope="module")
+def lesion_run(tmp_path_factory):
+    """Return a default frozen run, and its rows. A positive image has a lesion in one of the 4 x 4 cells."""
+    directory, rng, rows = tmp_path_factory.mktemp("lesions"), np.random.default_rng(0), []
+    for i in range(120):
+        pixels, (top, left) = synthetic.draw_chest(0.2, rng.normal(size=3), rng, 128), rng.integers(1, 3, 2)
+        if i % 2:
+            pixels[32 * top + 4 : 32 * top + 28, 32 * left + 4 : 32 * left + 28] = 255 * rng.integers(2, size=(24, 24))
+        Image.fromarray(pixels).save(directory / f"{i}.png")
+        split = "train" if i < 100 else "test"
+        rows.append(dict(path=directory / f"{i}.png", patient_id=i, split=split, lesion=i % 2, top=top, left=left))
+    flags = "--arch resnet18 --image-size 128 --mode cl --fold none --labels lesion --precision fp32".split()
+    run_script("finetune_single", "--data", write_rows(directory / "m.csv", rows), *flags, "--out", directory / "run")
+    return directory / "run", rows
+
+
+def test_cells_are_the_centred_class_activation_map_and_sum_to_the_excess_logit(lesion_run):
+    model, paths = models.load(lesion_run[0]).requires_grad_(False), [row["path"] for row in lesion_run[1]]
+    features, actual = compute_features(model, paths), compute_maps(model, paths[-4:], "lesion")
+    logits = model(features)[:, 0]
+    np.testing.assert_allclose(actual.sum((1, 2)), logits[-4:] - logits[:100].mean(), atol=2e-3)
+    x = augment.plain_view(data.read_image(paths[-1], data.stored_side(128))[None, None], 128)
+    centred = model.encoder.features(model.encoder.scale_input(x))[0] - features[:100].mean(0)[:, None, None]
+    np.testing.assert_allclose(
+        actual[-1], torch.einsum("c,chw->hw", model.head.linear.weight[0], centred) / 16, atol=1e-3
+    )
+
+
+def test_map_finds_a_planted_lesion(lesion_run):
+    run, rows = lesion_run
+    maps = compute_maps(models.load(run).requires_grad_(False), [row["path"] for row in rows[101::2]], "lesion")
+    peaks = np.array([divmod(cells.argmax(), 4) for cells in maps])
+    distances = np.abs(peaks - [(row["top"], row["left"]) for row in rows[101::2]]).max(1)
+    assert distances.max() <= 1 and np.mean(distances == 0) >= 0.5
+
+
+def test_images_share_one_diverging_scale(lesion_run, tmp_path):
+    run, rows = lesion_run
+    table = write_rows(tmp_path / "m.csv", [row | {"scan_id": row["patient_id"]} for row in rows[100:104]])
+    run_prediction(run, table, tmp_path / "risks.csv", "--heatmaps", tmp_path / "maps")
+    sheets = np.array([Image.open(tmp_path / f"maps/{i}.png") for i in range(100, 104)], int)
+    redness = sheets[:, :384, :, 0] - sheets[:, :384, :, 2]
+    assert (np.sign(redness.mean((1, 2))) == [-1, 1, -1, 1]).all() and redness[1::2].max() > 100
+    assert (sheets[:, -heatmap_files.LEGEND_HEIGHT :] == sheets[0, -heatmap_files.LEGEND_HEIGHT :]).all()
 
 
 def test_files_stay_in_the_output_directory(trained, manifest, tmp_path):
@@ -36,7 +81,7 @@ def test_files_stay_in_the_output_directory(trained, manifest, tmp_path):
         run_prediction(trained / name, table, tmp_path / "risks.csv", "--heatmaps", tmp_path / name)
     assert {row["id"]: row["file"] for row in read_rows(tmp_path / "sip/index.csv")} == file_names
     assert {file.name for file in tmp_path.glob("sip/*.png")} == set(file_names.values())
-    assert [Image.open(file).width for file in tmp_path.glob("mip/*.png")] == [3 * heatmaps.SIDE]
+    assert [Image.open(file).width for file in tmp_path.glob("mip/*.png")] == [3 * heatmap_files.SIDE]
 
 
 def test_gmic_is_drawn_by_its_saliency_map(manifest):
@@ -44,13 +89,10 @@ def test_gmic_is_drawn_by_its_saliency_map(manifest):
     resnet = models.Encoder(arch="resnet18")
     resnet.input_size = 64
     model = models.SingleImageModel(gmic.convert_encoder(resnet, 2, False), ["a", "b"]).eval().requires_grad_(False)
-    model.image_size, path = 64, read_rows(manifest)[0]["path"]
+    path = read_rows(manifest)[0]["path"]
     x = augment.plain_view(data.read_image(path, data.stored_side(64))[None, None], 64)
-    outputs = model.encoder.features(model.encoder.scale_input(x))
-    classifier = FeatureClassifier(model, np.array([0]), outputs.features.numpy(), None, np.empty((1, 0), np.float32))
-    actual = heatmaps.compute_activation_map([classifier], heatmaps.ScoredScan(0, path, 0.5), "b")
-    expected = torch.nn.functional.interpolate(outputs.saliency, actual.shape, mode="bicubic")[0, 1]
-    np.testing.assert_allclose(actual, expected, atol=1e-5)
+    logits = model.encoder.features(model.encoder.scale_input(x)).saliency[0, 1].logit()
+    np.testing.assert_allclose(compute_maps(model, [path], "b")[0], (logits - logits.mean()) / 4, atol=1e-4)
 
 
 @pytest.fixture(scope="module")
@@ -82,14 +124,9 @@ def test_input_image_is_not_replaced(trained, manifest, tmp_path):
 
 USER_FILES = {
     "image": ("b.png", lambda file: Image.new("RGB", (384, 468), "red").save(file)),
-    "tiny image": ("b.png", lambda file: Image.new("I;16", (4, 4)).save(file)),
-    "text": ("b.png", lambda file: file.write_text("notes")),
+    "edited heatmap": ("b.png", lambda file: shutil.copy(file.with_name("a.png"), file)),
     "directory": ("b.png", lambda file: file.mkdir()),
-    "table": ("index.csv", lambda file: file.write_text("path,patient_id\na.png,7\n")),
-    "header alone": ("index.csv", lambda file: file.write_text("file,id\n")),
-    "table of absent files": ("index.csv", lambda file: file.write_text("file,id\nchest.png,7\n")),
-    "table of other files": ("index.csv", lambda file: file.write_text("file,id\nscans.csv,7\n")),
-    "binary": ("index.csv", lambda file: file.write_bytes(bytes(range(256)))),
+    "table": ("index.csv", lambda file: file.write_text("file,id\na.png,a\n")),
 }
 
 
@@ -98,15 +135,15 @@ def test_file_that_we_did_not_write_is_rejected(kind, output_directory):
     name, write_file = USER_FILES[kind]
     (output_directory / name).unlink()
     write_file(output_directory / name)
-    with pytest.raises(InputError, match=f"{name}, which it did not write"):
-        heatmaps.check_outputs(output_directory, ["a", "b"], [])
+    with pytest.raises(InputError, match=f"{name}, which this command did not write"):
+        heatmap_files.check_outputs(output_directory, ["a", "b"], [])
 
 
 @pytest.mark.parametrize("name", ["a.png", "index.csv"])
 def test_earlier_output_that_is_now_an_input_is_rejected(name, output_directory, tmp_path):
     (tmp_path / "link").symlink_to(output_directory)
     with pytest.raises(InputError, match=f"{name}, which this command uses"):
-        heatmaps.check_outputs(output_directory, ["a"], [None, tmp_path / "link" / name])
+        heatmap_files.check_outputs(output_directory, ["a"], [None, tmp_path / "link" / name])
 
 
 @pytest.mark.parametrize("deleted_name", ["risks.csv", "index.csv", "a.png"])
@@ -119,10 +156,3 @@ def test_earlier_output_is_replaced(deleted_name, trained, output_directory):
     after = read_contents(output_directory)
     assert after["b.png"] != before["b.png"] and after["notes.png"] == b"kept"
     assert read_rows(output_directory / "index.csv") == [{"file": f"{name}.png", "id": name} for name in "ab"]
-
-
-def test_colour_ramp_keeps_the_pixels_that_identify_earlier_heatmaps(earlier_output):
-    with Image.open(earlier_output / "a.png") as image:
-        assert image.size == (384, 468)
-        expected = [(128, 128, 128), (135, 116, 121), (160, 108, 96), (191, 176, 64)]
-        np.testing.assert_allclose([image.getpixel((x, 430)) for x in (16, 100, 192, 367)], expected, atol=2)

@@ -14,6 +14,7 @@ from helpers import (
     build_command,
     compute_max_score_difference,
     get_error_message,
+    load_encoder,
     read_state_dict,
     run_prediction,
     run_script,
@@ -23,7 +24,6 @@ from PIL import Image
 import augment
 import models
 from training import checkpoint, heatmaps
-from training.pretrained import load_encoder
 from utils.cli import InputError
 
 VIT = dict(hidden_size=16, num_hidden_layers=2, num_attention_heads=2, image_size=64, patch_size=16)
@@ -67,7 +67,7 @@ def compute_reference_features(name, network, images):
         network.config.mask_ratio = 0.0
     needs_interpolation = name.startswith(("vit", "clip", "siglip")) and x.shape[-1] != 64
     output = network(x, **{"interpolate_pos_encoding": True} if needs_interpolation else {})
-    return output.last_hidden_state[:, 0] if name in ("vit classifier", "vit_mae") else output.pooler_output.flatten(1)
+    return output.last_hidden_state[:, 0] if name.startswith("vit") else output.pooler_output.flatten(1)
 
 
 @pytest.mark.parametrize("size", [None, 96])
@@ -136,6 +136,17 @@ def test_version_2_file_loads_whichever_names_it_has(name, naming, tmp_path):
     }
 
 
+def test_masked_image_model_with_mean_pooling_gives_the_normalised_mean_of_its_patches(tmp_path):
+    network = transformers.BeitForMaskedImageModeling(transformers.BeitConfig(**VIT_MLP, use_mean_pooling=True)).eval()
+    network.save_pretrained(tmp_path)
+    (tmp_path / "preprocessor_config.json").write_text(json.dumps(PROCESSOR))
+    encoder, images = load_encoder(f"hf:{tmp_path}").eval(), IMAGES[..., :64, :64]
+    patches = network.beit(encoder.scale_input(images)).last_hidden_state[:, 1:]
+    expected = torch.nn.functional.layer_norm(patches.mean(1), [16], eps=network.config.layer_norm_eps)
+    models.save(models.RiskModel(encoder, []), tmp_path)
+    torch.testing.assert_close(models.load(tmp_path).encoder(images), expected, atol=1e-4, rtol=1e-4)
+
+
 def test_revision_is_used_and_recorded(tmp_path, monkeypatch):
     """On a cache of the hub with two commits, offline."""
     repository, commits = tmp_path / "models--lab--encoder", {"main": "a" * 40, "v1": "b" * 40}
@@ -186,12 +197,11 @@ def test_unusable_models_are_rejected(tmp_path):
 
 
 @pytest.mark.parametrize("name", ["swin", "dinov2 swiglu"])
-def test_pretraining_finetuning_and_prediction_need_only_the_model_file(name, small_manifest, tmp_path, capsys):
+def test_pretraining_finetuning_and_prediction_need_only_the_model_file(name, small_manifest, tmp_path):
     _, source = save_hub_model(name, tmp_path / "hub")
     flags, moco, run = ["--data", small_manifest, *SMALL_RUN_FLAGS[2:]], tmp_path / "moco", tmp_path / "run"
     assert "omit --arch" in get_error_message("train_mip", *flags, "--init", source, "--arch", "resnet18", "--out", run)
     run_script("moco_pretrain", *flags, "--init", source, "--queue-size", 16, "--out", moco)
-    assert "cannot be checked" in capsys.readouterr().out
     shutil.rmtree(tmp_path / "hub")
     digests = {checkpoint.compute_encoder_digest(load_encoder(str(file))) for file in moco.glob("*.pt")}
     assert len(digests) == 1
@@ -205,6 +215,7 @@ def test_pretraining_finetuning_and_prediction_need_only_the_model_file(name, sm
     torch.testing.assert_close(read_state_dict(run / "model.pt"), after)
     assert str(tmp_path).encode() not in (run / "model.pt").read_bytes()
     heatmap_flags = ["--split", "test", "--heatmaps", tmp_path / "maps"]
+    assert "--freeze-stages needs" in get_error_message(*argv, "--freeze-stages", 1, "--out", tmp_path / "frozen")
     risks = run_prediction(run / "model.pt", small_manifest, tmp_path / "risks.csv", *heatmap_flags)
     assert compute_max_score_difference(run / "test.csv", risks) < 1e-5
     assert any(tmp_path.glob("maps/*.png"))

@@ -1,177 +1,44 @@
-import zlib
-
 import numpy as np
 import pytest
 from helpers import read_rows, run_prediction, write_rows
 from PIL import Image
-from scipy.ndimage import gaussian_filter
 
-import data
-from benchmarks.matching import TRANSFORMS, crop_side
-from cohort import synthetic
+from benchmarks.matching import crop_side
 from training import leakage
-from training.leakage import BYTE_COUNT, TrainingImageIndex, compute_fingerprints, match_fingerprints
+from training.fingerprints import BYTE_COUNT, match_fingerprints
+from training.image_cache import compute_file_key
+from training.leakage import TrainingRecord
 from utils.cli import InputError
-
-RECOGNISED_TRANSFORMS = [name for name in TRANSFORMS if name not in ("cropped to 70%", "10% cut off the top")]
-QUERY_BYTE_COUNT = compute_fingerprints([]).shape[1]
-Y, X = np.indices((32, 32))
-
-
-def fingerprint_images(images, side=80):
-    """The fingerprints of Pillow images, as if cached at `side`."""
-    decoded = []
-    for image in images:
-        pixels = np.array(image.resize((side, side), Image.Resampling.BILINEAR))
-        decoded.append(data.DecodedImage(pixels, image.width / image.height))
-    return compute_fingerprints(decoded)
-
-
-def draw_textured_chest(rng):
-    """A portrait image with a unique texture on a common outline."""
-    outline = np.array(Image.fromarray(synthetic.draw_chest(0.3, np.zeros(3), rng)).resize((200, 240)))
-    return (30 + 0.7 * outline + 80 * gaussian_filter(rng.normal(size=outline.shape), 2)).clip(0, 255).astype(np.uint8)
-
-
-@pytest.fixture(scope="module")
-def images():
-    rng = np.random.default_rng(0)
-    return [Image.fromarray(draw_textured_chest(rng)) for _ in range(20)]
-
-
-@pytest.mark.parametrize("transform", RECOGNISED_TRANSFORMS)
-def test_copies_match_in_both_directions_and_across_cached_sides(transform, images):
-    originals, copies = fingerprint_images(images, 80), fingerprint_images(map(TRANSFORMS[transform], images), 512)
-    expected = [True] * 10 + [False] * 10
-    assert match_fingerprints(copies, originals[:10]).tolist() == expected
-    assert match_fingerprints(originals, copies[:10]).tolist() == expected
-
-
-def test_cropped_copy_matches_a_single_reference(images):
-    copies = fingerprint_images(map(TRANSFORMS["cropped to 90%"], images[:2]))
-    assert match_fingerprints(copies, fingerprint_images(images[:1])).tolist() == [True, False]
-
-
-def draw_framed_chest(rng):
-    pixels = np.pad(draw_textured_chest(rng)[40:-40, 20:-20], 30)
-    pixels[40:70, 50:110:6] = 255
-    return pixels
-
-
-SIMILAR_IMAGES = {
-    "phantoms": lambda rng: synthetic.draw_chest(rng.random(), rng.normal(size=3), rng),
-    "smooth phantoms": lambda rng: synthetic.draw_chest(0.3, rng.normal(0, 0.3, 3), rng, 192),
-    "tiny phantoms": lambda rng: synthetic.draw_chest(0.3, np.zeros(3), rng, 32),
-    "one frame and label": draw_framed_chest,
-    "noise": lambda rng: rng.integers(256, size=(16, 16)),
-    "stripes": lambda rng: 200 * (X // 4 % 2) + rng.integers(20, size=X.shape),
-    "rows": lambda rng: rng.integers(256, size=(32, 1)) + 0 * X,
-    "symmetric": lambda rng: np.pad(rng.integers(256, size=(16, 16)), (0, 16), "symmetric"),
-    "flat but for a corner": lambda rng: np.pad(rng.integers(256, size=(3, 3)), (0, 61)),
-}
-
-
-@pytest.mark.parametrize("kind", SIMILAR_IMAGES)
-def test_similar_images_do_not_match(kind):
-    rng = np.random.default_rng(0)
-    fingerprints = fingerprint_images(Image.fromarray(SIMILAR_IMAGES[kind](rng).astype(np.uint8)) for _ in range(200))
-    assert match_fingerprints(fingerprints, fingerprints[:100]).tolist() == [True] * 100 + [False] * 100
-
-
-def test_matching_spans_blocks_and_accepts_empty_arrays(images):
-    rng = np.random.default_rng(0)
-    queries, references = (rng.integers(256, size=(n, QUERY_BYTE_COUNT), dtype=np.uint8) for n in (700, 9000))
-    references[[0, 4096, 8999]] = fingerprint_images(images[:3])
-    queries[[699, 0, 300]] = fingerprint_images(map(TRANSFORMS["half size"], images[:3]))
-    assert np.flatnonzero(match_fingerprints(queries, references)).tolist() == [0, 300, 699]
-    assert match_fingerprints(compute_fingerprints([]), references).shape == (0,)
-    assert match_fingerprints(queries, compute_fingerprints([])).tolist() == [False] * 700
-
-
-def test_fingerprint_format_is_stable():
-    noise = np.frombuffer(b"".join(zlib.crc32(str(i * i).encode()).to_bytes(4) for i in range(1600)), np.uint8)
-    stored = np.frombuffer(bytes.fromhex("4b50894ce2e78760786c4e6bcb22c2d241bff04fdf451c45"), np.uint8)
-    [actual] = compute_fingerprints([data.DecodedImage(noise.reshape(80, 80), 0.8)])
-    assert np.unpackbits(actual[:BYTE_COUNT:16] ^ stored).sum() <= 4
-
-
-def test_cached_images_are_fingerprinted_once(images, tmp_path, monkeypatch):
-    paths = [str(tmp_path / f"{i}.png") for i in range(3)]
-    for image, path in zip(images, paths, strict=False):
-        image.save(path)
-    expected = compute_fingerprints([data.decode_image(path, 80) for path in paths])
-
-    def assert_cached(paths, expected):
-        cached = data.CachedImages(paths, tmp_path / "cache", 80)
-        np.testing.assert_array_equal(leakage.get_cached_fingerprints(cached), expected[:, :BYTE_COUNT], strict=True)
-        rows = np.arange(len(paths))[::2]
-        np.testing.assert_array_equal(leakage.get_cached_fingerprints(cached, rows), expected[rows], strict=True)
-
-    assert_cached(paths, expected)
-    monkeypatch.setattr(data.CachedImages, "read_entry", None)
-    assert_cached(paths[::-1], expected[::-1])
-    assert_cached([], expected[:0])
-
-
-def test_prediction_recognises_training_images_with_one_side_cut_off(trained, manifest, tmp_path):
-    rows = [row for row in read_rows(manifest) if row["split"] == "train"][:8]
-    rows += [row for row in read_rows(manifest) if row["split"] == "test"][:4]
-    for i, row in enumerate(rows):
-        crop_side(Image.open(row["path"]), ("left", "top", "right", "bottom")[i % 4], 0.05).save(tmp_path / f"{i}.png")
-        row |= {"path": tmp_path / f"{i}.png", "patient_id": f"new-{i}", "scan_id": i}
-    risks = run_prediction(trained / "sip", write_rows(tmp_path / "scans.csv", rows), tmp_path / "risks.csv")
-    assert [row["any_96h"] != "" for row in read_rows(risks)] == [False] * 8 + [True] * 4
-
-
-def test_correlation_is_the_best_real_part_over_all_zooms():
-    a, b = np.random.default_rng(0).integers(256, size=(2, 50, 16, 12), dtype=np.uint8)
-    a_terms, b_terms = ((2.0 * np.unpackbits(views, axis=2) - 1).view(complex) for views in (a, b))
-    by_zoom = (a_terms * b_terms.conj()).sum(2) @ leakage.ZOOM_PHASES
-    np.testing.assert_allclose(leakage._compute_correlations(a, b), np.abs(by_zoom.real).max(1) / 1536, atol=1e-6)
-
-
-def test_nih_duplicate_under_two_patient_ids_is_found(real_data):
-    paths = sorted((real_data / "nih/images").glob("00005[45]*"))
-    is_query = np.array([path.name < "000055" for path in paths])
-    fingerprints = compute_fingerprints([data.decode_image(path, 80) for path in paths])
-    is_match = match_fingerprints(fingerprints[is_query], fingerprints[~is_query])
-    assert [path.stem for path in np.array(paths)[is_query][is_match]] == ["00005403_024"]
-
-
-@pytest.mark.parametrize("transform", RECOGNISED_TRANSFORMS)
-def test_copies_of_real_images_match(transform, real_data):
-    images = [Image.open(path).convert("L") for path in sorted((real_data / "hannover/png").iterdir())[:20]]
-    copies = fingerprint_images(map(TRANSFORMS[transform], images), 144)
-    assert match_fingerprints(copies, fingerprint_images(images[:10])).tolist() == [True] * 10 + [False] * 10
-
-
-# trained_on.npy
 
 FINGERPRINTS = np.random.default_rng(0).integers(256, size=(30, BYTE_COUNT), dtype=np.uint8)
 PATHS = [f"image{i}.png" for i in range(30)]
 
 
 def find_leaked_rows(index):
-    return sorted(leakage.find_leaked_patients(index, range(30), FINGERPRINTS, PATHS))
+    status = index.classify_scans(PATHS, PATHS, np.arange(30), FINGERPRINTS, is_declared=False)
+    return np.flatnonzero(status == "overlap").tolist()
+
+
+def read_index(directory, name="model.pt"):
+    return leakage.read_record(directory / name, is_supervised=True)
 
 
 def write_current_index(directory, fingerprints=FINGERPRINTS):
-    leakage.write_index(TrainingImageIndex().add_fingerprints(fingerprints, labelled=True), directory)
+    leakage.write_record(TrainingRecord().add_fingerprints(fingerprints, labelled=True), directory)
 
 
 def write_version_1_index(directory, paths=PATHS):
-    np.save(directory / "trained_on.npy", np.array([data.compute_file_key(path) for path in paths], "S24"))
+    np.save(directory / "trained_on.npy", np.array([compute_file_key(path) for path in paths], "S24"))
 
 
-@pytest.mark.parametrize("name", ["", "model.pt", "checkpoint.pt"])
+@pytest.mark.parametrize("name", ["model.pt", "checkpoint.pt"])
 def test_index_separates_labelled_and_unlabelled_images(name, tmp_path):
-    pretrained = TrainingImageIndex().add_fingerprints(FINGERPRINTS[:3], labelled=False)
+    pretrained = TrainingRecord().add_fingerprints(FINGERPRINTS[:3], labelled=False)
     finetuned = pretrained.add_fingerprints(FINGERPRINTS[2:5], labelled=True)
-    leakage.write_index(finetuned.add_fingerprints(FINGERPRINTS[4:6], labelled=True), tmp_path)
-    index = leakage.read_index(tmp_path / name)
+    leakage.write_record(finetuned.add_fingerprints(FINGERPRINTS[4:6], labelled=True), tmp_path)
+    index = read_index(tmp_path, name)
     assert find_leaked_rows(index) == [2, 3, 4, 5] and len(index.labelled) == 4
     assert np.flatnonzero(match_fingerprints(FINGERPRINTS, index.unlabelled)).tolist() == [0, 1, 2]
-    assert index.has_labelled and not pretrained.has_labelled
 
 
 def test_index_file_is_independent_of_image_order(tmp_path):
@@ -180,22 +47,26 @@ def test_index_file_is_independent_of_image_order(tmp_path):
     assert (tmp_path / "a/trained_on.npy").read_bytes() == (tmp_path / "b/trained_on.npy").read_bytes()
 
 
-def test_missing_and_empty_index(tmp_path):
-    (tmp_path / "weights.pt").touch()
-    for source in ("imagenet", "https://example.org/model.pt", tmp_path / "model.pt", tmp_path / "weights.pt"):
-        assert leakage.read_index(source) is None
-    leakage.write_index(TrainingImageIndex(), tmp_path)
-    assert find_leaked_rows(leakage.read_index(tmp_path)) == []
-    write_version_1_index(tmp_path, [])
-    assert not leakage.read_index(tmp_path).has_labelled
+def test_supervised_weights_without_an_index_have_an_incomplete_record(tmp_path):
+    assert read_index(tmp_path).is_incomplete
+    assert not leakage.read_record(tmp_path / "model.pt", is_supervised=False).is_incomplete
+    leakage.write_record(TrainingRecord(), tmp_path)
+    assert not read_index(tmp_path).is_incomplete and read_index(tmp_path, "renamed.pt").is_incomplete
+    leakage.write_record(TrainingRecord(is_incomplete=True), tmp_path)
+    assert read_index(tmp_path).is_incomplete
+
+
+def test_patient_ids_keep_their_spelling(tmp_path):
+    patient_ids = np.array(["007", "7", "NA", "=1+1", "a,b"], object)
+    leakage.write_record(TrainingRecord().add_patients(patient_ids, leakage.TRAINED), tmp_path)
+    assert list(read_index(tmp_path).patients) == patient_ids.tolist()
 
 
 def test_version_1_index_matches_and_is_inherited(tmp_path):
     write_version_1_index(tmp_path, PATHS[:2])
-    index = leakage.read_index(tmp_path)
-    assert index.has_labelled
-    leakage.write_index(index.add_fingerprints(FINGERPRINTS[5:6], labelled=True), tmp_path / "next")
-    assert find_leaked_rows(leakage.read_index(tmp_path / "next")) == [0, 1, 5]
+    index = read_index(tmp_path)
+    leakage.write_record(index.add_fingerprints(FINGERPRINTS[5:6], labelled=True), tmp_path / "next")
+    assert find_leaked_rows(read_index(tmp_path / "next")) == [0, 1, 5]
 
 
 CORRUPTIONS = {
@@ -214,4 +85,14 @@ def test_corrupt_index_is_rejected(corruption, write_index, tmp_path):
     file = tmp_path / "trained_on.npy"
     file.write_bytes(CORRUPTIONS[corruption](file.read_bytes()))
     with pytest.raises(InputError, match="trained_on.npy is damaged"):
-        leakage.read_index(tmp_path)
+        read_index(tmp_path)
+
+
+def test_prediction_recognises_training_images_with_one_side_cut_off(trained, manifest, tmp_path):
+    rows = [row for row in read_rows(manifest) if row["split"] == "train"][:8]
+    rows += [row for row in read_rows(manifest) if row["split"] == "test"][:4]
+    for i, row in enumerate(rows):
+        crop_side(Image.open(row["path"]), ("left", "top", "right", "bottom")[i % 4], 0.05).save(tmp_path / f"{i}.png")
+        row |= {"path": tmp_path / f"{i}.png", "patient_id": f"new-{i}", "scan_id": i}
+    risks = run_prediction(trained / "sip", write_rows(tmp_path / "scans.csv", rows), tmp_path / "risks.csv")
+    assert [row["any_96h"] != "" for row in read_rows(risks)] == [False] * 8 + [True] * 4

@@ -1,7 +1,9 @@
 import functools
+import hashlib
 import http.server
 import os
 import re
+import shutil
 import sys
 import threading
 import types
@@ -10,12 +12,10 @@ import numpy as np
 import pytest
 import torch
 import torchvision
-from helpers import ROOT, SMALL_RUN_FLAGS, run_script
+from helpers import ROOT, SMALL_RUN_FLAGS, load_encoder, run_script
 
-import models
 from models import Encoder
-from training import checkpoint, runtime
-from training.pretrained import load_encoder
+from training import checkpoint, downloads, runtime
 from utils.cli import InputError
 
 
@@ -185,22 +185,22 @@ def test_resnet_saved_as_a_sequential(resnet, tmp_path):
 
 
 GREY_STEM, IMAGENET_CLASSIFIER = torch.ones(32, 1, 7, 7), {"classifier.weight": torch.zeros(1000, 8)}
-LAYOUTS = {  # wrapper, prefix, other weights; the scaling that the file determines; the one that version 2 assumed
-    "authors": ("state_dict", "model.encoder_q.", {}, "authors", "authors"),
-    "MoCo-CXR": ("state_dict", "module.encoder_q.", {}, "moco-cxr", "moco-cxr"),
-    "another MoCo": ("model", "encoder_q.", {}, None, "authors"),
-    "CheXNet": ("state_dict", "module.densenet121.", {}, "imagenet", "imagenet"),
-    "torchvision": (None, "", IMAGENET_CLASSIFIER, "imagenet", "imagenet"),
-    "14 findings": (None, "", {"classifier.weight": torch.zeros(14, 8)}, None, "imagenet"),
-    "unused ImageNet classifier": ("state_dict", "backbone.", IMAGENET_CLASSIFIER, None, "imagenet"),
+LAYOUTS = {  # wrapper, prefix, other weights; the scaling that the file determines
+    "authors": ("state_dict", "model.encoder_q.", {}, "authors"),
+    "MoCo-CXR": ("state_dict", "module.encoder_q.", {}, "moco-cxr"),
+    "another MoCo": ("model", "encoder_q.", {}, None),
+    "CheXNet": ("state_dict", "module.densenet121.", {}, "imagenet"),
+    "torchvision": (None, "", IMAGENET_CLASSIFIER, "imagenet"),
+    "14 findings": (None, "", {"classifier.weight": torch.zeros(14, 8)}, None),
+    "unused ImageNet classifier": ("state_dict", "backbone.", IMAGENET_CLASSIFIER, None),
     "op_threshs": (
         None,
         "",
         {"features.conv0.weight": GREY_STEM, "op_threshs": torch.ones(18)},
-        *["torchxrayvision"] * 2,
+        "torchxrayvision",
     ),
-    "no op_threshs": (None, "", {"features.conv0.weight": GREY_STEM}, None, "unit"),
-    "grey, 1000 classes": (None, "", {"features.conv0.weight": GREY_STEM} | IMAGENET_CLASSIFIER, None, "unit"),
+    "no op_threshs": (None, "", {"features.conv0.weight": GREY_STEM}, None),
+    "grey, 1000 classes": (None, "", {"features.conv0.weight": GREY_STEM} | IMAGENET_CLASSIFIER, None),
 }
 
 
@@ -209,34 +209,30 @@ def get_scaling(encoder):
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
-def test_scaling_is_required_unless_the_file_settles_it(layout, tiny_densenet, tmp_path):
-    wrapper, prefix, other_weights, settled_name, legacy_name = LAYOUTS[layout]
+def test_scaling_is_required_unless_the_file_determines_it(layout, tiny_densenet, tmp_path):
+    wrapper, prefix, other_weights, expected_name = LAYOUTS[layout]
     state = {prefix + name: value for name, value in (Encoder().state_dict() | other_weights).items()}
     torch.save({wrapper: state} if wrapper else state, source := str(tmp_path / "a.pt"))
     for scaling in (None, ["equalised"]):
-        if settled_name:
-            mean, std, equalised = get_scaling(load_encoder("scratch", scaling=[settled_name]))
+        if expected_name:
+            mean, std, equalised = get_scaling(load_encoder("scratch", scaling=[expected_name]))
             assert get_scaling(load_encoder(source, scaling=scaling)) == (mean, std, equalised or bool(scaling))
         else:
             with pytest.raises(InputError, match="pass --scaling: one of imagenet, torchxrayvision, unit"):
                 load_encoder(source, scaling=scaling)
-    mean, std, equalised = get_scaling(load_encoder("scratch", scaling=[legacy_name]))
-    assert get_scaling(load_encoder(source, scaling=["legacy"])) == (mean, std, equalised)
-    assert get_scaling(load_encoder(source, scaling=["legacy", "equalised"])) == (mean, std, True)
 
 
-@pytest.mark.parametrize("equalised", [False, True])
-def test_legacy_scaling_keeps_what_our_own_file_stores(equalised, tiny_densenet, tmp_path):
-    models.save(models.RiskModel(Encoder([1, 2, 3], [4, 5, 6], equalised), []), tmp_path)
-    assert get_scaling(load_encoder(str(tmp_path), scaling=["legacy"])) == ([1, 2, 3], [4, 5, 6], equalised)
-    assert get_scaling(load_encoder(str(tmp_path), scaling=["legacy", "equalised"])) == ([1, 2, 3], [4, 5, 6], True)
-    assert get_scaling(load_encoder("scratch", scaling=["legacy"])) == ([128] * 3, [74] * 3, True)
+def test_legacy_is_not_a_scaling(densenet, tmp_path):
+    torch.save(densenet.state_dict(), tmp_path / "a.pt")
+    with pytest.raises(InputError, match="--scaling takes"):
+        load_encoder(tmp_path / "a.pt", scaling=["legacy"])
 
 
 def test_loading_reads_a_file_once_and_draws_no_weights(trained, monkeypatch):
     loaded_files, load = [], torch.load
     monkeypatch.setattr(torch, "load", lambda file, *a, **k: loaded_files.append(file) or load(file, *a, **k))
-    load_encoder(str(trained / "moco"), seed=3)
+    runtime.seed_generators(3)
+    load_encoder(str(trained / "moco"))
     random_state = torch.get_rng_state()
     runtime.seed_generators(3)
     assert torch.equal(torch.get_rng_state(), random_state) and len(loaded_files) == 1
@@ -254,3 +250,51 @@ def test_checkpoint_of_a_frozen_run_gives_its_encoder(trained, small_manifest, t
     (tmp_path / "run/model.pt").unlink()
     a, b = (load_encoder(str(path)) for path in (tmp_path / "run/checkpoint.pt", trained / "moco"))
     assert checkpoint.compute_encoder_digest(a) == checkpoint.compute_encoder_digest(b)
+
+
+@pytest.fixture
+def chexpert_server(densenet, tmp_path, monkeypatch):
+    """Serve a file in the layout of the CheXpert encoder from this machine, and expect its hash."""
+    (served := tmp_path / "served").mkdir()
+    torch.save(add_prefix("backbone.", densenet), served / "pre_train.pth")
+    handler = functools.partial(http.server.SimpleHTTPRequestHandler, directory=served)
+    with http.server.HTTPServer(("127.0.0.1", 0), handler) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        monkeypatch.setenv("TORCH_HOME", str(tmp_path))
+        monkeypatch.setenv("no_proxy", "127.0.0.1")
+        monkeypatch.setattr(downloads, "CHEXPERT_URL", f"http://127.0.0.1:{server.server_port}/pre_train.pth")
+        digest = hashlib.sha256((served / "pre_train.pth").read_bytes()).hexdigest()
+        monkeypatch.setattr(downloads, "CHEXPERT_SHA256", digest)
+        yield served / "pre_train.pth"
+        server.shutdown()
+
+
+def test_chexpert_is_downloaded_once_and_has_its_scaling(chexpert_server, densenet, tmp_path):
+    load_encoder("chexpert")
+    chexpert_server.unlink()
+    encoder = load_encoder("chexpert")
+    assert_same_features(encoder, densenet, lambda x: (x - 128) / 64)
+    assert encoder.equalised and os.listdir(tmp_path / "hub/checkpoints") == ["chexpert_densenet121-d2f2d704.pth"]
+    with pytest.raises(InputError, match="omit --arch"):
+        load_encoder("chexpert", "resnet18")
+
+
+@pytest.mark.parametrize("damage, expected", [(os.remove, "404"), (lambda file: os.truncate(file, 999), "SHA-256")])
+def test_failed_or_wrong_download_leaves_no_file(damage, expected, chexpert_server, tmp_path):
+    damage(chexpert_server)
+    with pytest.raises(InputError, match=f"download failed .*{expected}.* Offline, save .*d2f2d704.pth"):
+        load_encoder("chexpert")
+    assert not os.listdir(tmp_path / "hub/checkpoints")
+
+
+def test_real_chexpert_file_is_accepted_offline_and_a_changed_one_is_not(real_data, tmp_path, monkeypatch):
+    monkeypatch.setenv("TORCH_HOME", str(tmp_path))
+    file = tmp_path / "hub/checkpoints/chexpert_densenet121-d2f2d704.pth"
+    file.parent.mkdir(parents=True)
+    shutil.copyfile(real_data / "weights/pre_train.pth", file)
+    expected = load_encoder(file, scaling=["128", "64", "equalised"])
+    assert checkpoint.compute_encoder_digest(load_encoder("chexpert")) == checkpoint.compute_encoder_digest(expected)
+    os.truncate(file, 999)
+    with pytest.raises(InputError, match="SHA-256"):
+        load_encoder("chexpert")
+    assert file.exists()

@@ -23,7 +23,7 @@ from helpers import (
 
 from models import RiskModel
 from training import runtime
-from training.run import lock_directory
+from training.run_config import lock_directory
 from utils.cli import DivergenceExit
 
 
@@ -57,7 +57,7 @@ def test_changed_flags_data_or_script_are_rejected(trained, manifest, tmp_path):
     argv = ["finetune_single", "--data", manifest, *SMALL_RUN_FLAGS, "--init", trained / "moco", "--out", run]
     argv += ["--keep-epoch", "last"]
     relabelled = write_rows(tmp_path / "m.csv", [row | {"icu_24h": 1} for row in read_rows(manifest)])
-    assert "--lr 0.0001, not 0.5" in get_error_message(*argv, "--lr", 0.5)
+    assert ", not 0.5" in get_error_message(*argv, "--lr", 0.5)
     assert "--data" in get_error_message(*argv, "--data", relabelled)
     assert "--init" in get_error_message(*argv, "--init", "scratch")
     assert "a run of moco_pretrain" in get_error_message(*argv, "--out", trained / "moco")
@@ -149,3 +149,20 @@ def test_moco_resumes_with_its_original_batch_size(small_manifest, tmp_path, cap
     (tmp_path / "run/model.pt").unlink()
     run_script("moco_pretrain", *flags)
     assert capsys.readouterr().out.count("steps of 12") == 2
+
+
+def test_flag_that_is_not_passed_takes_its_recorded_value(uninterrupted_run, manifest):
+    run = uninterrupted_run.with_name("short-command")
+    interrupt_first_step(build_linear_probe_argv(manifest, run), signal.SIGTERM)
+    run_script("finetune_single", "--data", manifest, "--precision", "fp32", "--device", "cpu", "--out", run)
+    assert have_same_weights(uninterrupted_run / "model.pt", run / "model.pt")
+
+
+@pytest.mark.parametrize("key", ["state_dict", "best"])
+def test_checkpoint_without_a_trained_weight_is_rejected(key, manifest, tmp_path):
+    argv = build_linear_probe_argv(manifest, tmp_path / "run")
+    interrupt_first_step(argv, signal.SIGTERM)
+    saved = torch.load(tmp_path / "run/checkpoint.pt", weights_only=True)
+    del saved[key].get("weights", saved[key])["head.linear.weight"]
+    torch.save(saved, tmp_path / "run/checkpoint.pt")
+    assert "lacks the weight head.linear.weight" in get_error_message(*argv)

@@ -4,11 +4,12 @@ import functools
 
 import pytest
 import torch
-from helpers import SMALL_RUN_FLAGS, build_linear_probe_argv, get_error_message, run_script
+from helpers import SMALL_RUN_FLAGS, build_linear_probe_argv, get_error_message, get_prediction_error, run_script
 from torch._dynamo.testing import CompileCounter
 
 from models import Encoder, RiskModel
 from training import runtime
+from utils.cli import InputError
 
 
 def test_unusable_gpu_is_an_error(manifest, tmp_path, monkeypatch):
@@ -19,24 +20,33 @@ def test_unusable_gpu_is_an_error(manifest, tmp_path, monkeypatch):
     assert "cu126" in message and "--device cpu" in message
 
 
-def test_out_of_memory_error_names_the_batch_size(small_manifest, tmp_path, monkeypatch):
-    def raise_out_of_memory(*_):
-        raise torch.OutOfMemoryError
-
-    monkeypatch.setattr(RiskModel, "compute_loss", raise_out_of_memory)
-    assert "--batch-size" in get_error_message(*build_linear_probe_argv(small_manifest, tmp_path / "run"))
+def raise_out_of_memory(*_):
+    raise torch.OutOfMemoryError
 
 
-def test_disable_tf32():
-    runtime.disable_tf32()
-    assert torch.backends.cudnn.conv.fp32_precision == "ieee" and not torch.backends.cudnn.allow_tf32
+def allocate_too_much(*_, **__):
+    torch.empty(2**60, dtype=torch.uint8)
+
+
+@pytest.mark.parametrize("fail", [raise_out_of_memory, allocate_too_much])
+def test_failed_allocation_in_training_names_the_batch_size(fail, small_manifest, tmp_path, monkeypatch):
+    monkeypatch.setattr(RiskModel, "compute_loss", fail)
+    message = get_error_message(*build_linear_probe_argv(small_manifest, tmp_path / "run"))
+    assert "out of memory; lower --batch-size" in message
+
+
+def test_failed_allocation_is_not_reported_as_a_damaged_file(trained, manifest, tmp_path, monkeypatch):
+    monkeypatch.setattr(torch, "load", allocate_too_much)
+    assert "out of memory" in get_prediction_error(trained / "sip", manifest, tmp_path / "risks.csv")
 
 
 def test_batchnorm_is_synchronised_only_for_small_batches_on_gpus(monkeypatch):
     monkeypatch.setattr(runtime, "get_world_size", lambda: 8)
-    for batch_size, device, expected in [(32, "cuda", True), (1024, "cuda", False), (32, "cpu", False)]:
-        assert runtime.needs_sync_batchnorm(batch_size, torch.device(device)) == expected
     encoder = Encoder()
+    with pytest.raises(InputError, match="--compile .* --batch-size 128"):
+        runtime.needs_sync_batchnorm(encoder, 32, torch.device("cuda"), is_compiled=True)
+    for batch_size, device, expected in [(32, "cuda", True), (1024, "cuda", False), (32, "cpu", False)]:
+        assert runtime.needs_sync_batchnorm(encoder, batch_size, torch.device(device), is_compiled=False) == expected
     names = list(encoder.state_dict())
     torch.nn.SyncBatchNorm.convert_sync_batchnorm(encoder)
     assert list(encoder.state_dict()) == names

@@ -39,3 +39,22 @@ def test_standard_output_is_written_if_a_pipe_and_rejected_if_a_file(tmp_path):
     with open(tmp_path / "log", "a") as log:
         result = subprocess.run([sys.executable, "-c", code], cwd=ROOT, stdout=log, stderr=subprocess.PIPE, text=True)
     assert "is redirected" in result.stderr and (tmp_path / "log").read_text() == "earlier output"
+
+
+KILLED_WRITE = """
+import os, pathlib, sys
+from utils.files import open_atomic
+with open_atomic(pathlib.Path(sys.argv[1])) as file:
+    os.kill(os.getpid(), 9)
+"""
+
+
+def test_next_write_removes_what_a_killed_write_left_but_not_a_live_one(tmp_path):
+    subprocess.run([sys.executable, "-c", KILLED_WRITE, tmp_path / "a"], cwd=ROOT)
+    [abandoned] = tmp_path.iterdir()
+    (tmp_path / "notes.partial").touch()
+    with open_atomic(tmp_path / "a") as first, open_atomic(tmp_path / "b") as second:
+        first.write("a")
+        second.write("b")
+    assert abandoned.suffix == ".partial"
+    assert {path.name: path.read_text() for path in tmp_path.iterdir()} == {"a": "a", "b": "b", "notes.partial": ""}

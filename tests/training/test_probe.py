@@ -3,7 +3,7 @@ import pytest
 import torch
 
 from training import features
-from training.inference import LinearProbe
+from training.probe import LinearProbe
 
 
 @pytest.mark.parametrize("event_counts, expected", [([50, 1], 1), ([3, 1], 1), ([0, 0], None)])

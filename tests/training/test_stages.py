@@ -1,0 +1,71 @@
+"""--freeze-stages, and the passes that encode a training batch."""
+
+import copy
+
+import pytest
+import torch
+from helpers import SMALL_RUN_FLAGS, TRAINING_SCRIPTS, get_error_message, read_state_dict, read_summary, run_script
+
+from models import Encoder
+from training import stages, training_pass
+
+FIRST_TRAINED_LAYERS = {
+    "densenet121": ["denseblock2", "denseblock3", "denseblock4"],
+    "resnet18": ["layer2", "layer3", "layer4"],
+    "convnext_tiny": ["2", "4", "6"],
+}
+
+
+@pytest.mark.parametrize("stage_count", [1, 2, 3])
+@pytest.mark.parametrize("arch", FIRST_TRAINED_LAYERS)
+def test_step_equals_one_with_the_frozen_layers_in_evaluation_mode(arch, stage_count):
+    torch.manual_seed(0)
+    encoder, images = Encoder(arch=arch), 255 * torch.rand(6, 1, 64, 64)
+    encoder(images)  # moves BatchNorm's statistics
+    reference = copy.deepcopy(encoder)
+    for name, layer in reference.features.named_children():
+        if name == FIRST_TRAINED_LAYERS[arch][stage_count - 1]:
+            break
+        layer.eval().requires_grad_(False)
+    stages.freeze_stages(encoder, stage_count)
+    training_pass.install(encoder, stage_count, 6, torch.float32, is_compiled=False)
+
+    outputs = []
+    for network in (encoder, reference):
+        torch.manual_seed(1)
+        outputs.append(network(images))
+        outputs[-1].square().sum().backward()
+    torch.testing.assert_close(*outputs, atol=2e-3, rtol=0)
+    torch.testing.assert_close(encoder.state_dict(), reference.state_dict(), atol=1e-3, rtol=1e-3)
+    assert [p.grad is None for p in encoder.parameters()] == [p.grad is None for p in reference.parameters()]
+
+
+def test_encoding_in_parts_keeps_the_gradients_and_the_statistics():
+    encoder, x = Encoder().double(), 255 * torch.rand(8, 1, 56, 56).double()
+    reference = copy.deepcopy(encoder)
+    training_pass.install(encoder, 0, 4, torch.float32, is_compiled=False)
+    encoder(x).square().sum().backward()
+    torch.cat([reference(part) for part in x.chunk(2)]).square().sum().backward()
+    torch.testing.assert_close([p.grad for p in encoder.parameters()], [p.grad for p in reference.parameters()])
+    torch.testing.assert_close(encoder.state_dict(), reference.state_dict())
+    assert {value.item() for name, value in encoder.state_dict().items() if "tracked" in name} == {2}
+
+
+@pytest.mark.parametrize("script", TRAINING_SCRIPTS)
+def test_frozen_stages_stay_bit_for_bit_unchanged(script, trained, small_manifest, tmp_path):
+    flags = ["--data", small_manifest, *SMALL_RUN_FLAGS, "--init", trained / "moco", "--freeze-stages", 3]
+    flags += [] if script == "moco_pretrain" else ["--keep-epoch", "last", "--batch-size", 10]
+    run_script(script, *flags, "--out", tmp_path / "run")
+    before, after = read_state_dict(trained / "moco/model.pt"), read_state_dict(tmp_path / "run/model.pt")
+    changed_layers = {name.split(".")[2] for name, value in before.items() if not torch.equal(value, after[name])}
+    assert changed_layers == {"denseblock4", "norm5"}
+
+
+def test_only_a_pretrained_encoder_has_frozen_stages_by_default(trained, small_manifest, tmp_path):
+    assert read_summary(trained / "sip")["settings"]["freeze_stages"] > 0
+    flags = ["--data", small_manifest, *SMALL_RUN_FLAGS, "--arch", "resnet18", "--out", tmp_path / "run"]
+    for rejected_flags in (["--mode", "cl"], ["--arch", "gmic"]):
+        message = get_error_message("finetune_single", *flags, *rejected_flags, "--freeze-stages", 1)
+        assert "--freeze-stages needs" in message
+    run_script("finetune_single", *flags)
+    assert read_summary(tmp_path / "run")["settings"]["freeze_stages"] == 0
