@@ -1,19 +1,20 @@
-"""Predictions to the paper's tables (4.3 to 4.6): AUCs with intervals, paired tests, calibration and figures.
+"""Turn predictions into the paper's tables (4.3 to 4.6): AUCs with intervals, paired tests, calibration and figures.
 
 python evaluate.py runs/sip runs/mip --out report
 python evaluate.py runs/sweep --data manifest.csv --baseline age sex view --sensitivity 0.9 --by sex --out report
-python evaluate.py mip=runs/mip/test.csv --readers reader_scores.xlsx --out readers
+python evaluate.py mip=runs/mip/test.csv --readers reader_scores.xlsx:alice,bob,scan_id=file --out readers
 python evaluate.py risks_b.csv --data site_b.csv --origin runs/sweep site_a.csv --baseline age --out external
+
+Each FILE is [NAME=]PATH[:COLUMN,...]. A COLUMN holds one model's or reader's scores; scan_id=COLUMN names the ids.
 """
 
 import argparse
 from collections.abc import Sequence
 from pathlib import Path
 
-from reporting import baseline, output, readers
-from reporting.analysis import Analysis, select_thresholds
+from reporting import baseline, output, thresholds
+from reporting.analysis import Analysis
 from reporting.inputs import check_choices, load_study
-from reporting.study import find_runs
 from utils import cli
 from utils.cli import Range
 from utils.tables import to_snake_case
@@ -22,14 +23,15 @@ from utils.tables import to_snake_case
 def parse_args(argv: Sequence[str] | None) -> argparse.Namespace:
     parser = cli.build_parser(__doc__)
     add = parser.add_argument
-    add("files", nargs="+", metavar="[NAME=]FILE", help="predictions files, or the directories of runs or sweeps")
+    add("files", nargs="+", metavar="FILE", help="predictions files, or the directories of runs or sweeps")
     add("--out", type=Path, required=True, help="the report's directory")
     add("--data", type=Path, help="the scored scans' manifest; adds the cohort's tables and Figure 1")
     add("--baseline", nargs="+", default=[], metavar="COLUMN", help="add a model of these columns, or earlier_films")
     add("--sensitivity", type=Range(float, 0.01, 1), help="add operating points, with thresholds from validation")
     add("--origin", nargs="+", type=Path, default=[], metavar="PATH", help="each file's run, then the runs' manifest")
+    add("--disjoint-patients", action="store_true", help="declare that no scored patient was used in training")
     add("--by", nargs="+", default=[], metavar="COLUMN", help="also report each subgroup of these columns")
-    add("--readers", nargs="+", default=[], metavar="[NAME=]FILE", help="readers' scores; adds their mean and ICC")
+    add("--readers", nargs="+", default=[], metavar="FILE", help="readers' scores; adds their mean and ICC")
     add("--shared", action="store_true", help="use only scans that every file has, as --readers does")
     add("--reference", nargs="+", metavar="NAME", help="stars compare with the best of these (default: the first file)")
     add("--labels", nargs="+", metavar="LABEL", help="report only these labels")
@@ -49,36 +51,41 @@ def parse_args(argv: Sequence[str] | None) -> argparse.Namespace:
 @cli.handle_errors
 def main(argv: Sequence[str] | None = None) -> None:
     args = parse_args(argv)
-    models = find_runs(args.files)
-    study, reader_names = load_study(
-        models, args.readers, args.data, args.origin, args.origin_data, args.labels, args.resample
-    )
+    study = load_study(args.files, args.readers, args.data, args.origin, args.origin_data, args.disjoint_patients)
+    check_choices("--labels", args.labels or [], study.labels)
+    study.labels = list(dict.fromkeys(args.labels or study.labels))
 
     # Select thresholds and fit the baseline, on patients who are not scored.
     if args.sensitivity:
-        select_thresholds(study, models, args.sensitivity)
+        thresholds.select_thresholds(study, args.sensitivity)
     if args.baseline:
-        baseline.add_baseline(study, models, args.baseline, args.sensitivity)
-    if len(reader_names) > 1:
-        readers.add_average(study, reader_names)
-    if args.shared or reader_names:
+        baseline.add_baseline(study, args.baseline, args.sensitivity)
+
+    # The reader study (4.6) compares everyone on the same scans, and adds the readers' average.
+    if len(study.readers) > 1:
+        study.add_reader_average()
+    if args.shared or study.readers:
         study.restrict_to_shared_scans()
-    references = args.reference or list(models)[:1]
+    references = args.reference or list(study.models)[:1]
     check_choices("--reference", references, list(study.scores))
 
-    # The statistics (4.3).
+    # Section 4.3: each AUC has a bootstrap interval, and models are compared by their paired differences in AUC.
     analysis = Analysis(study, args.resample, args.bootstrap, args.seed, args.mean)
-    sites = analysis.compute_site_metrics(models)
-    site_columns = {to_snake_case(row["column"]) for row in sites}  # --by would repeat their rows
-    subgroup_columns = [column for column in args.by if to_snake_case(column) not in site_columns]
-    subgroups = [row for column in subgroup_columns for row in analysis.compute_subgroup_metrics(column)]
-    metric_rows, comparisons = analysis.compute_metrics(), analysis.compare_models()
-    operating_points = analysis.compute_operating_points(metric_rows)
-    agreement = analysis.compute_agreement(reader_names)
+    metric_rows = analysis.compute_metrics()
+    comparisons = analysis.compare_models()
 
-    results = output.Results(metric_rows, comparisons, sites, subgroups, operating_points, agreement)
-    options = output.ReportOptions(references, reader_names, args.baseline, args.by, args.sensitivity)
-    output.write_report(args.out, analysis, models, results, options)
+    # The same statistics for each held-out site and subgroup, the operating points, and the readers' agreement.
+    subgroups = analysis.compute_site_metrics()
+    site_columns = {to_snake_case(row["column"]) for row in subgroups}
+    for column in args.by:
+        if to_snake_case(column) not in site_columns:
+            subgroups += analysis.compute_subgroup_metrics(column)
+    operating_points = analysis.compute_operating_points(metric_rows)
+    agreement = analysis.compute_agreement()
+
+    results = output.Results(metric_rows, comparisons, subgroups, operating_points, agreement)
+    options = output.ReportOptions(references, args.baseline, args.by, args.sensitivity)
+    output.write_report(args.out, analysis, results, options)
 
 
 if __name__ == "__main__":

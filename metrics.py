@@ -1,4 +1,4 @@
-"""AUC, its intervals and tests, censoring weights, calibration, operating points and reader agreement, on NumPy arrays.
+"""Compute AUCs, their intervals and tests, censoring weights, calibration, operating points and reader agreement.
 
 sample = Sample(y, scores, groups=patient_ids)
 low, high = compute_auc_interval(sample, bootstrap_auc(sample))
@@ -25,12 +25,12 @@ MIN_SLOPE = 0.05  # of a recalibration, which must keep the ranking
 
 
 class Sample:
-    """One model's scores for one label. `y` is 0 or 1, and a higher score means positive.
+    """A sample holds one model's scores for one label. `y` is 0 or 1, and a higher score means positive.
 
     groups: each scan's patient. A patient's scans are correlated, so groups are the sampling unit of every interval.
     folds: each scan's cross-validation fold. Scans are ranked only within a fold. Pooling folds biases the AUC
         downward, because a test fold with more events leaves fewer in its training set.
-    weights: each scan's weight, such as a row of `compute_censoring_weights`.
+    weights: each scan's weight, such as from `compute_censoring_weights`.
     se_factor: multiplies every standard error; see `compute_cv_se_factor`.
     """
 
@@ -47,18 +47,18 @@ class Sample:
         if not (np.isfinite(scores).all() and ((y == 0) | (y == 1)).all()):
             raise ValueError("labels must be 0 or 1, and scores finite")
         self.y, self.scores, self.se_factor = y == 1, scores, se_factor
-        self.groups = np.arange(len(y)) if groups is None else np.unique(groups, return_inverse=True)[1]
+        self.group_ids, self.groups = np.unique(np.arange(len(y)) if groups is None else groups, return_inverse=True)
         self.folds = np.zeros(len(y), int) if folds is None else np.asarray(folds)
         self.weights = np.ones(len(y)) if weights is None else np.asarray(weights, np.float64)
 
     def split_by_fold(self) -> list[tuple[np.ndarray, np.ndarray]]:
-        """The indices of the positives and of the negatives, for each fold that has both."""
+        """Return the indices of the positives and of the negatives, for each fold that has both."""
         masks = [self.folds == fold for fold in np.intersect1d(self.folds[self.y], self.folds[~self.y])]
         return [(np.flatnonzero(mask & self.y), np.flatnonzero(mask & ~self.y)) for mask in masks]
 
     @functools.cached_property
     def pair_counts(self) -> tuple[np.ndarray, np.ndarray]:
-        """For each scan, the weighted number of its concordant positive-negative pairs, and of all such pairs."""
+        """Return each scan's weighted number of concordant positive-negative pairs, and of all such pairs."""
         scores, weights = self.scores, self.weights
         concordant, total = np.zeros((2, len(scores)))
         for positives, negatives in self.split_by_fold():
@@ -69,13 +69,13 @@ class Sample:
 
     @property
     def auc(self) -> float:
-        """The probability that a positive has a higher score than a negative of the same fold."""
+        """Return the probability that a positive has a higher score than a negative of the same fold."""
         concordant, total = self.pair_counts
         return min(1.0, float(concordant.sum() / total.sum())) if total.any() else NAN
 
     @functools.cached_property
     def effective_sizes(self) -> tuple[float, float]:
-        """Kish's effective number of groups with positives, and with negatives: lower if a few have most pairs."""
+        """Return Kish's effective number of groups with positives, and of groups with negatives."""
         _, total = self.pair_counts
         if not total.any():
             return 0, 0
@@ -84,22 +84,22 @@ class Sample:
 
     @property
     def has_variance(self) -> bool:
-        """Whether the AUC depends on at least two groups of each class."""
+        """Return whether the AUC depends on at least two groups of each class."""
         return min(self.effective_sizes) > 1 + 1e-9
 
 
 class Interval(NamedTuple):
-    """An estimate with its 95% limits."""
+    """An interval holds an estimate and its 95% limits."""
 
     value: float = NAN
     low: float = NAN
     high: float = NAN
 
 
-def count_lower_scores(scores: np.ndarray, reference: np.ndarray, weights: np.ndarray | None = None) -> np.ndarray:
-    """For each score, the number or the total weight of the lower values in `reference`; a tie counts half."""
+def count_lower_scores(scores: np.ndarray, reference: np.ndarray, weights: np.ndarray) -> np.ndarray:
+    """Return for each score the total weight of the lower values in `reference`; a tie counts half."""
     order = reference.argsort()
-    cumulative = np.arange(len(order) + 1) if weights is None else np.append(0, weights[order].cumsum())
+    cumulative = np.append(0, weights[order].cumsum())
     below, below_or_tied = (np.searchsorted(reference[order], scores, side) for side in ("left", "right"))
     return (cumulative[below] + cumulative[below_or_tied]) / 2
 
@@ -109,22 +109,22 @@ def compute_auc(y: np.ndarray, scores: np.ndarray, folds: np.ndarray | None = No
 
 
 def compute_label_aucs(y: np.ndarray, scores: np.ndarray) -> np.ndarray:
-    """The AUC of each column of [scans, labels], excluding scans whose label is NaN."""
+    """Return the AUC of each column of [scans, labels], excluding scans whose label is NaN."""
     known = ~np.isnan(y)
     return np.array([compute_auc(y[rows, label], scores[rows, label]) for label, rows in enumerate(known.T)])
 
 
 def select_common_labels(y: np.ndarray) -> np.ndarray:
-    """Indices of the columns of [scans, labels] with at least ten scans in each class; rarer labels have noisy AUCs.
+    """Return the indices of the columns of [scans, labels] with at least ten scans in each class.
 
-    If no column has ten, those with the largest minority class.
+    Rarer labels have noisy AUCs. If no column has ten, return those with the largest minority class.
     """
     minority_counts = np.minimum((y == 1).sum(0), (y == 0).sum(0))
     return np.flatnonzero(minority_counts >= np.clip(minority_counts.max(), 1, 10))
 
 
-def compute_roc_curve(sample: Sample) -> tuple[np.ndarray, np.ndarray]:
-    """False and true positive rates. Folds are averaged by their pair counts, so that the area equals the AUC."""
+def compute_roc_curve(sample: Sample, are_sites: bool = False) -> tuple[np.ndarray, np.ndarray]:
+    """Return false and true positive rates. Folds are averaged by their pair counts, as in the AUC; sites equally."""
     from sklearn.metrics import roc_curve
 
     false_rates = np.linspace(0, 1, 1001)
@@ -134,11 +134,11 @@ def compute_roc_curve(sample: Sample) -> tuple[np.ndarray, np.ndarray]:
         curve = roc_curve(sample.y[rows], sample.scores[rows], sample_weight=sample.weights[rows])
         true_rates.append(np.interp(false_rates, *curve[:2]))
         fold_weights.append(sample.weights[positives].sum() * sample.weights[negatives].sum())
-    return np.append(0, false_rates), np.append(0, np.average(true_rates, 0, fold_weights))
+    return np.append(0, false_rates), np.append(0, np.average(true_rates, 0, None if are_sites else fold_weights))
 
 
 def compute_auprc(sample: Sample) -> float:
-    """Average precision: the mean, over positives, of the precision within their fold at their score."""
+    """Return the average precision: the mean, over positives, of the precision within their fold at their score."""
     from sklearn.metrics import average_precision_score
 
     precisions, fold_weights = [], []
@@ -230,7 +230,7 @@ def has_enough_follow_up(weights: np.ndarray, hours: np.ndarray) -> bool:
 
 
 def compute_cv_se_factor(fold_count: int) -> float:
-    """The factor by which variation in training increases the standard error of a cross-validated statistic.
+    """Return the factor by which variation in training increases the standard error of a cross-validated statistic.
 
     Resampling fixed scores treats K folds as independent, with variance s^2 / K. As their training sets overlap, it
     is (1 / K + n_test / n_train) s^2 (Nadeau and Bengio 2003), where n_test / n_train = 1 / (K - 1).
@@ -238,14 +238,8 @@ def compute_cv_se_factor(fold_count: int) -> float:
     return math.sqrt(1 + fold_count / (fold_count - 1)) if fold_count > 1 else 1.0
 
 
-def assign_quantile_bins(scores: np.ndarray) -> np.ndarray:
-    """Each score's index among at most 10 quantile bins of at least 20 scores. Tied scores share a bin."""
-    bin_count = np.clip(len(scores) // 20, 1, 10)
-    return (count_lower_scores(scores, scores) * bin_count // len(scores)).astype(int)
-
-
 def adjust_holm(p_values: Sequence[float]) -> np.ndarray:
-    """Holm's (1979) step-down adjustment. A NaN stays NaN and does not count as a test."""
+    """Return Holm's (1979) step-down adjustment. A NaN stays NaN and does not count as a test."""
     adjusted = np.array(p_values, float)
     test_count = np.sum(~np.isnan(adjusted))
     order = adjusted.argsort()[:test_count]
@@ -257,7 +251,7 @@ def adjust_holm(p_values: Sequence[float]) -> np.ndarray:
 
 
 class Bootstrap(NamedTuple):
-    """An AUC, or a mean or difference of AUCs, with its replicates."""
+    """A bootstrap holds an AUC, or a mean or difference of AUCs, with its replicates."""
 
     value: float
     replicates: np.ndarray  # NaN where a resample has one class only
@@ -269,19 +263,19 @@ class Bootstrap(NamedTuple):
 
     @property
     def standard_error(self) -> float:
-        """With Bessel's correction for `size`."""
+        """Return the replicates' standard deviation, with Bessel's correction for `size`."""
         if len(self.defined) < 2:
             return NAN
         return float(self.defined.std(ddof=1)) * math.sqrt(self.size / (self.size - 1))
 
     def subtract_replicates(self, other: "Bootstrap") -> "Bootstrap":
-        """Both must come from the same groups and seed."""
+        """Return the paired difference. Both must come from the same population and seed."""
         return Bootstrap(self.value - other.value, self.replicates - other.replicates, min(self.size, other.size))
 
 
 @functools.lru_cache(maxsize=2)
 def _draw_resample_counts(group_count: int, replicate_count: int, seed: int) -> np.ndarray:
-    """[groups, replicates]: how often each group is drawn. Equal arguments give equal draws, so tests are paired."""
+    """Return [groups, replicates]: how often each group is drawn. Equal arguments give equal draws."""
     rng = np.random.default_rng(seed)
     counts = np.empty((replicate_count, group_count), np.uint8)
     for row in counts:
@@ -289,14 +283,24 @@ def _draw_resample_counts(group_count: int, replicate_count: int, seed: int) -> 
     return np.ascontiguousarray(counts.T)
 
 
-def bootstrap_auc(sample: Sample, replicate_count: int = 1000, seed: int = 0) -> Bootstrap:
-    """Resample groups. That only reweights scans, so scores are sorted once and pairs counted by cumulative sums."""
+def bootstrap_auc(
+    sample: Sample, replicate_count: int = 1000, seed: int = 0, population: np.ndarray | None = None
+) -> Bootstrap:
+    """Resample groups. That only reweights scans, so scores are sorted once and pairs counted by cumulative sums.
+
+    population: the sorted ids of the groups to draw from. Samples with the same population and seed are paired.
+    """
     from scipy import sparse
 
     if not sample.has_variance:
         return Bootstrap(sample.auc, np.full(replicate_count, NAN), NAN)
-    scores, groups, weights = sample.scores, sample.groups, sample.weights
-    counts = _draw_resample_counts(int(groups.max()) + 1, replicate_count, seed)
+    population = sample.group_ids if population is None else population
+    scores, groups, weights = (
+        sample.scores,
+        np.searchsorted(population, sample.group_ids)[sample.groups],
+        sample.weights,
+    )
+    counts = _draw_resample_counts(len(population), replicate_count, seed)
     twice_concordant, total = np.zeros((2, replicate_count))
     for positives, negatives in sample.split_by_fold():
         # Bin the negatives between the ranks at which a positive's lower, or lower and tied, negatives end.
@@ -319,8 +323,8 @@ def bootstrap_auc(sample: Sample, replicate_count: int = 1000, seed: int = 0) ->
     return Bootstrap(sample.auc, replicates, min(sample.effective_sizes))
 
 
-def compute_interval(bootstrap: Bootstrap, minimum: float = -1) -> tuple[float, float]:
-    """The 95% percentile interval, within `minimum`..1. For a small sample it is widened to contain the t interval."""
+def compute_interval(bootstrap: Bootstrap, minimum: float = -1.0) -> tuple[float, float]:
+    """Return the 95% percentile interval within `minimum`..1, widened to the t interval for a small sample."""
     from scipy import special
 
     if not len(bootstrap.defined):
@@ -333,7 +337,7 @@ def compute_interval(bootstrap: Bootstrap, minimum: float = -1) -> tuple[float, 
 
 
 def compute_auc_interval(sample: Sample, bootstrap: Bootstrap) -> tuple[float, float]:
-    """The 95% percentile interval. For a small sample it is widened to contain Newcombe's (2006) score interval."""
+    """Return the 95% percentile interval, widened to Newcombe's (2006) score interval for a small sample."""
     if not len(bootstrap.defined):
         return NAN, NAN
     limits = np.percentile(bootstrap.defined, [2.5, 97.5])
@@ -345,7 +349,7 @@ def compute_auc_interval(sample: Sample, bootstrap: Bootstrap) -> tuple[float, f
 
 
 def _compute_newcombe_se(sample: Sample, auc: np.ndarray | float) -> np.ndarray:
-    """The AUC's standard error if its true value is `auc` (Newcombe's method 5). At 0.5 it is Mann-Whitney's."""
+    """Return the AUC's standard error if its true value is `auc` (Newcombe's method 5). At 0.5 it is Mann-Whitney's."""
     m, n = sample.effective_sizes
     pair_correlation = (1 - auc) / (2 - auc) + auc / (1 + auc)
     variance = auc * (1 - auc) * (1 + ((m + n) / 2 - 1) * pair_correlation) / (m * n)
@@ -353,7 +357,7 @@ def _compute_newcombe_se(sample: Sample, auc: np.ndarray | float) -> np.ndarray:
 
 
 def compute_percentile_p(difference: Bootstrap) -> float:
-    """Twice the smaller tail beyond 0. The sample counts as one replicate, so p is never 0."""
+    """Return twice the smaller tail beyond 0. The sample counts as one replicate, so p is never 0."""
     defined = difference.defined
     if not len(defined):
         return NAN
@@ -362,7 +366,7 @@ def compute_percentile_p(difference: Bootstrap) -> float:
 
 
 def compute_t_test_p(bootstrap: Bootstrap, null: float = 0) -> float:
-    """Two-sided, from the bootstrap standard error. Its degrees of freedom keep the level with few groups."""
+    """Return the two-sided p of a t-test on the bootstrap standard error, with `size` - 1 degrees of freedom."""
     from scipy import special
 
     # The replicates of a few groups can agree by chance, so the error is at least what one group can change.
@@ -372,7 +376,7 @@ def compute_t_test_p(bootstrap: Bootstrap, null: float = 0) -> float:
 
 
 def compute_chance_p(sample: Sample, bootstrap: Bootstrap) -> float:
-    """Two-sided, against an AUC of 0.5: the larger of the t-test's and Mann-Whitney's p.
+    """Return the two-sided p against an AUC of 0.5: the larger of the t-test's and Mann-Whitney's.
 
     The t-test alone fails where a few positives happen to have equal or similar scores.
     """
@@ -383,17 +387,59 @@ def compute_chance_p(sample: Sample, bootstrap: Bootstrap) -> float:
 
 
 def compute_detectable_difference(difference: Bootstrap) -> float:
-    """The smallest true difference that the two-sided t-test at the 5% level detects with 80% power."""
+    """Return the smallest true difference that the two-sided t-test at the 5% level detects with 80% power."""
     from scipy import special
 
     return float(special.stdtrit(difference.size - 1, [0.975, 0.8]).sum() * difference.standard_error)
+
+
+# Held-out sites
+
+
+class SiteSummary(NamedTuple):
+    interval: Interval
+    p_value: float  # two-sided, against an AUC of 0.5 or a difference of 0
+    site_count: int
+
+
+def summarize_sites(bootstraps: Sequence[Bootstrap], are_aucs: bool) -> SiteSummary | None:
+    """Return the random-effects mean of the sites' logit AUCs or differences; None unless two have a standard error."""
+    from scipy import special
+
+    sites = [(site.value, site.standard_error, site.size) for site in bootstraps if len(site.defined) > 1]
+    if len(sites) < 2:
+        return None
+    values, errors, sizes = np.transpose(sites)
+    errors = np.maximum(errors, 0.5 / sizes)  # what one group can change, since a perfect AUC has no variance
+    if are_aucs:
+        aucs = values.clip(0.25 / sizes, 1 - 0.25 / sizes)
+        values, errors = special.logit(aucs), errors / (aucs * (1 - aucs))
+    summary = estimate_random_effects_mean(values, errors)
+    return summary._replace(interval=Interval(*special.expit(summary.interval))) if are_aucs else summary
+
+
+def estimate_random_effects_mean(values: np.ndarray, errors: np.ndarray) -> SiteSummary:
+    """Return the REML estimate with Hartung and Knapp's (2001) interval, but none narrower than Wald's."""
+    from scipy import optimize, special
+
+    def compute_restricted_deviance(between_std: float) -> float:
+        weights = 1 / (errors**2 + between_std**2)
+        residuals = values - np.average(values, weights=weights)
+        return math.log(weights.sum()) - np.log(weights).sum() + weights @ residuals**2
+
+    between_std = optimize.minimize_scalar(compute_restricted_deviance, bounds=(0, np.ptp(values))).x
+    weights, degrees = 1 / (errors**2 + between_std**2), len(values) - 1
+    mean, t_95 = float(np.average(values, weights=weights)), special.stdtrit(degrees, 0.975)
+    error = math.sqrt(max(weights @ (values - mean) ** 2 / degrees, (Z_95 / t_95) ** 2) / weights.sum())
+    p_value = float(2 * special.stdtr(degrees, -abs(mean) / error))
+    return SiteSummary(Interval(mean, mean - t_95 * error, mean + t_95 * error), p_value, len(values))
 
 
 # DeLong's method, in Obuchowski's (1997) form for clustered data; with one scan per group the two are equal
 
 
 def _compute_delong_components(sample: Sample) -> np.ndarray:
-    """[2, groups]: the centred structural components, summed over each group's positives and over its negatives."""
+    """Return [2, groups]: the centred structural components, summed over each group's positives and negatives."""
     concordant, total = sample.pair_counts
     excess = (concordant - sample.auc * total) / total[sample.y].sum()
     return np.array([np.bincount(sample.groups, excess * in_class) for in_class in (sample.y, ~sample.y)])
@@ -405,7 +451,7 @@ def _get_bessel_factor(groups: np.ndarray) -> float:
 
 
 def compute_delong_variance(sample: Sample, minus: Sample | None = None) -> float:
-    """The variance of the AUC or, with `minus`, of its difference from another model's AUC on the same scans."""
+    """Return the variance of the AUC or, with `minus`, of its difference from another model's AUC on the same scans."""
     if not sample.has_variance:
         return NAN
     components = _compute_delong_components(sample)
@@ -425,7 +471,7 @@ def compute_delong_interval(sample: Sample) -> tuple[float, float]:
 
 
 def run_delong_test(a: Sample, b: Sample) -> tuple[float, float]:
-    """z and its two-sided p for AUC(a) - AUC(b) on the same scans."""
+    """Return z and its two-sided p for AUC(a) - AUC(b) on the same scans."""
     difference = a.auc - b.auc
     variance = NAN if math.isnan(difference) else compute_delong_variance(a, minus=b)
     if difference == 0 and not math.isnan(variance):
@@ -449,12 +495,12 @@ def are_probabilities(scores: np.ndarray) -> bool:
 
 
 def has_infinite_log_loss(sample: Sample) -> bool:
-    """Whether a positive has a risk of 0 or a negative a risk of 1. No logistic recalibration can fit such a scan."""
+    """Return whether a positive has a risk of 0 or a negative a risk of 1, which no logistic recalibration can fit."""
     return are_probabilities(sample.scores) and bool(np.any(np.abs(sample.y - sample.scores) > 1 - CERTAINTY_TOLERANCE))
 
 
 def compute_calibration(sample: Sample) -> Calibration:
-    """Intervals come from cluster-robust (sandwich) variances, which need no refitting."""
+    """Return the calibration statistics. Their cluster-robust (sandwich) intervals need no refitting."""
     if not are_probabilities(sample.scores):
         return Calibration()
     y, risks, weights = sample.y, sample.scores, sample.weights / sample.weights.sum()
@@ -523,16 +569,23 @@ def _estimate_intercept_and_slope(sample: Sample) -> tuple[Interval, Interval]:
         slope, intercept = fit_recalibration(logits, y, weights, has_slope, is_regularized=False)
         fitted = special.expit(slope * logits + intercept)
         inputs = np.vander(logits - logits[uncertain].mean(), 1 + has_slope)  # the estimated coefficient comes first
-        information = (inputs.T * weights * fitted * (1 - fitted)) @ inputs
-        influence = weights * (y - fitted) * (inputs @ np.linalg.pinv(information)[0])
+        influence = _compute_influence(inputs, y, fitted, weights)[:, 0]
         return _add_sandwich_limits(slope if has_slope else intercept, influence, sample)
 
     are_separated = positive_logits.min() >= negative_logits.max() or negative_logits.min() >= positive_logits.max()
     return estimate_coefficient(False), Interval() if are_separated else estimate_coefficient(True)
 
 
+def _compute_influence(
+    inputs: np.ndarray, y: np.ndarray, fitted: np.ndarray, weights: np.ndarray, penalty: float = 0
+) -> np.ndarray:
+    """Return [scans, coefficients]: each scan's influence on a logistic regression with the `fitted` risks."""
+    information = (inputs.T * weights * fitted * (1 - fitted)) @ inputs + penalty * np.eye(inputs.shape[1])
+    return (weights * (y - fitted))[:, None] * (inputs @ np.linalg.pinv(information))
+
+
 def _add_sandwich_limits(value: float, influence: np.ndarray, sample: Sample) -> Interval:
-    """95% limits from each scan's `influence` on `value`, clustered by group."""
+    """Return `value` with 95% limits from each scan's `influence` on it, clustered by group."""
     if not sample.has_variance:
         return Interval(value)
     variance = _get_bessel_factor(sample.groups) * np.sum(np.bincount(sample.groups, influence) ** 2)
@@ -545,45 +598,50 @@ def _compute_logits(risks: np.ndarray) -> np.ndarray:
     return np.log(risks / (1 - risks))
 
 
-def compute_calibration_curve(sample: Sample) -> tuple[np.ndarray, np.ndarray]:
-    """Predicted risks and their smoothed event rates: a logistic regression on a natural cubic spline of the logit.
+def compute_calibration_curve(sample: Sample) -> np.ndarray:
+    """Return [4, points]: risks from their 1st to 99th percentile, the event rate at each, and its 95% limits.
 
-    The curve spans the 1st to the 99th percentile of the risks. It is empty for under 10 scans in a class.
+    The curve is a logistic regression on a natural cubic spline of the logit. It is empty for a small sample.
     """
     from scipy import interpolate, special
 
     logits = _compute_logits(sample.scores)
-    knots = np.unique(np.percentile(logits, [1, 35, 65, 99]))
-    if len(knots) < 3 or min(sample.y.sum(), (~sample.y).sum()) < 10:
-        return np.empty(0), np.empty(0)
+    knots = np.unique(np.percentile(logits, [1, 35, 65, 99] if min(sample.effective_sizes) >= 100 else [1, 50, 99]))
+    minority_count = min(sample.y.sum(), (~sample.y).sum())
+    if len(knots) < 2 or minority_count < SMALL_SAMPLE or min(sample.effective_sizes) < SMALL_SAMPLE / 4:
+        return np.empty((4, 0))
     basis = interpolate.CubicSpline(knots, np.eye(len(knots)), bc_type="natural")
-    coefficients = _fit_logistic_regression(basis(logits.clip(knots[0], knots[-1])), sample.y, sample.weights, 0, 0.01)
-    grid = np.linspace(knots[0], knots[-1], 200)
-    return special.expit(grid), special.expit(basis(grid) @ coefficients)
+    inputs, grid, penalty = basis(logits.clip(knots[0], knots[-1])), np.linspace(knots[0], knots[-1], 200), 0.01
+    coefficients = _fit_logistic_regression(inputs, sample.y, sample.weights, penalty=penalty)
+    influence = _compute_influence(inputs, sample.y, special.expit(inputs @ coefficients), sample.weights, penalty)
+    by_group = np.array([np.bincount(sample.groups, column) for column in influence.T])
+    variances = np.einsum("pi,ij,pj->p", basis(grid), by_group @ by_group.T, basis(grid))
+    curve, margin = basis(grid) @ coefficients, Z_95 * sample.se_factor * np.sqrt(variances)
+    return special.expit([grid, curve, curve - margin, curve + margin])
 
 
 # Operating points
 
 
-def compute_net_benefit(sample: Sample, thresholds: np.ndarray) -> np.ndarray:
-    """The decision curve: true positives per scan, minus false positives weighted by each threshold's odds."""
-    flagged = sample.scores >= thresholds[:, None]
-    weights = sample.weights / sample.weights.sum()
-    true_positives, false_positives = flagged @ (weights * sample.y), flagged @ (weights * ~sample.y)
-    return true_positives - false_positives * thresholds / (1 - thresholds)
+def compute_net_benefit(sample: Sample, thresholds: np.ndarray, prevalence: float) -> np.ndarray:
+    """Return the decision curve: true positives per scan, minus false positives weighted by each threshold's odds."""
+    sensitivity, false_rate = (
+        np.average(sample.scores[mask] >= thresholds[:, None], 1, sample.weights[mask])
+        for mask in (sample.y, ~sample.y)
+    )
+    return prevalence * sensitivity - (1 - prevalence) * false_rate * thresholds / (1 - thresholds)
 
 
-def find_threshold(sensitivity: float, positive_scores: np.ndarray) -> float:
-    """The highest threshold at which the fraction of `positive_scores` >= threshold reaches `sensitivity`."""
+def find_threshold(sensitivity: float, positive_scores: np.ndarray, weights: np.ndarray | None = None) -> float:
+    """Return the highest threshold that flags a weighted fraction `sensitivity` of `positive_scores`."""
     if not len(positive_scores):
         return NAN
-    descending = np.sort(positive_scores)[::-1]
-    sensitivities = np.arange(1, len(descending) + 1) / len(descending)
-    return float(descending[np.argmax(sensitivities >= sensitivity)])
+    weights = np.ones(len(positive_scores)) if weights is None else weights
+    return -float(np.quantile(-positive_scores, sensitivity, weights=weights, method="inverted_cdf"))
 
 
 def estimate_proportion(sample: Sample, successes: np.ndarray, mask: np.ndarray) -> Interval:
-    """The mean of the 0/1 `successes` within `mask`, with Wilson's interval on the effective sample size.
+    """Return the mean of the 0/1 `successes` within `mask`, with Wilson's interval on the effective sample size.
 
     A bootstrap interval would have zero width for a sensitivity of 5/5.
     """
@@ -603,7 +661,7 @@ def estimate_proportion(sample: Sample, successes: np.ndarray, mask: np.ndarray)
 
 
 def estimate_icc(ratings: np.ndarray, groups: np.ndarray, replicate_count: int = 1000, seed: int = 0) -> Interval:
-    """Shrout and Fleiss's (1979) ICC(2,1) of [scans, readers], with a percentile interval from resampled groups.
+    """Return Shrout and Fleiss's (1979) ICC(2,1) of [scans, readers], with an interval from resampled groups.
 
     It measures the absolute agreement of single readers. For two, it is close to the quadratically weighted kappa.
     """
@@ -617,7 +675,7 @@ def estimate_icc(ratings: np.ndarray, groups: np.ndarray, replicate_count: int =
 
 
 def _compute_icc(ratings: np.ndarray) -> float:
-    """From the mean squares of a two-way analysis of variance of n scans by k readers."""
+    """Return the ICC from the mean squares of a two-way analysis of variance of n scans by k readers."""
     n, k = ratings.shape
     if n < 2 or np.ptp(ratings) == 0:
         return NAN

@@ -1,4 +1,4 @@
-"""Time and memory of evaluate.py, on generated predictions of two models for 20 labels.
+"""Measure the time and memory of evaluate.py, on generated predictions of two models for 20 labels.
 
 python -m benchmarks.evaluation
 """

@@ -1,4 +1,4 @@
-"""Coverage of the 95% intervals and the rate of false verdicts, on seeded synthetic cohorts. Prints Markdown tables.
+"""Print the coverage of the 95% intervals and the rate of false significance, on seeded synthetic cohorts.
 
 python -m benchmarks.intervals
 python -m benchmarks.intervals --only nested --cohorts 200
@@ -15,12 +15,14 @@ from sklearn.linear_model import LogisticRegression
 from sklearn.model_selection import StratifiedKFold
 
 import metrics
+from cohort.follow_up import infer_observed_hours
 from metrics import Sample
 
 TRUE_AUC = 0.77
 PREVALENCE = 0.15
 SEPARATION = 2**0.5 * NormalDist().inv_cdf(TRUE_AUC)  # the difference between the class means, in standard deviations
 FEATURE_COUNT = 20
+TIME_SOURCES = {"exact times": True, "windows only": False}
 Trial = Callable[[np.random.Generator], Mapping[str, bool]]
 
 
@@ -30,7 +32,7 @@ def contains_value(interval: Sequence[float], true_value: float) -> bool:
 
 
 def check_auc_inference(a: Sample, b: Sample, true_auc: float) -> dict[str, bool]:
-    """`a` and `b` are equally good models, so a significant difference is a false verdict."""
+    """`a` and `b` are equally good models, so a significant difference is a false positive."""
     bootstrap = metrics.bootstrap_auc(a)
     difference = bootstrap.subtract_replicates(metrics.bootstrap_auc(b))
     results = {
@@ -42,7 +44,7 @@ def check_auc_inference(a: Sample, b: Sample, true_auc: float) -> dict[str, bool
 
 
 def simulate_test_set(rng: np.random.Generator, scans: int = 2205, patients: int = 438) -> tuple[np.ndarray, ...]:
-    """Patients, labels and the scores of two models with the same true AUC, by default at the paper's MIP test size."""
+    """Return patients, labels and the scores of two equally good models, by default at the paper's MIP test size."""
     scan_rates = rng.exponential(size=patients)
     patient = np.repeat(np.arange(patients), 1 + rng.multinomial(scans - patients, scan_rates / scan_rates.sum()))
 
@@ -72,7 +74,7 @@ def run_test_set_trial(rng: np.random.Generator, by_patient: bool) -> dict[str, 
 def cross_validate(
     rng: np.random.Generator, y: np.ndarray, folds: np.ndarray, separation: float
 ) -> tuple[np.ndarray, float]:
-    """Draw features, and refit a logistic regression for each fold. Returns the scores and the fits' mean true AUC."""
+    """Draw features, and refit a logistic regression for each fold. Return the scores and the fits' mean true AUC."""
     x = rng.normal(size=(len(y), FEATURE_COUNT))
     x[:, 0] += separation * y
     scores, true_aucs = np.empty(len(y)), []
@@ -114,12 +116,24 @@ def censor_outcomes(
     return y, np.minimum(np.minimum(event_hours, end_hours), window)
 
 
-def run_censoring_trial(rng: np.random.Generator, earliest: float, latest: float) -> dict[str, bool]:
+def weight_scans(y: np.ndarray, hours: np.ndarray, scores: np.ndarray, has_times: bool) -> np.ndarray:
+    """Return the censoring weights. Without `has_times`, only the four windows' labels are known."""
+    if not has_times:
+        is_event = y == 1
+        event_hours, end_hours = np.where(is_event, hours, np.inf), np.where(is_event, np.inf, hours)
+        labels = {f"icu_{window}h": censor_outcomes(event_hours, end_hours, window)[0] for window in (24, 48, 72, 96)}
+        hours = infer_observed_hours(labels, "icu_96h")
+    return metrics.compute_censoring_weights(y, hours, scores, are_midpoints=not has_times)
+
+
+def run_censoring_trial(
+    rng: np.random.Generator, earliest: float, latest: float, has_times: bool = True
+) -> dict[str, bool]:
     """The score says only whether a patient is censored with probability 0.1 or 0.75, so its true AUC is 0.5."""
     scores, event_hours = rng.random(2000), rng.exponential(300, 2000)
     is_censored = rng.random(2000) < np.where(scores < 0.5, 0.1, 0.75)
     y, hours = censor_outcomes(event_hours, np.where(is_censored, rng.uniform(earliest, latest, 2000), np.inf))
-    known, weights = ~np.isnan(y), metrics.compute_censoring_weights(y, hours, scores)
+    known, weights = ~np.isnan(y), weight_scans(y, hours, scores, has_times)
     sample, unweighted = Sample(y[known], scores[known], weights=weights[known]), Sample(y[known], scores[known])
     bootstrap = metrics.bootstrap_auc(sample, 200)
     return {
@@ -128,6 +142,39 @@ def run_censoring_trial(rng: np.random.Generator, earliest: float, latest: float
         "AUC within 0.05": abs(sample.auc - 0.5) < 0.05,
         "AUC within 0.05, unweighted": abs(unweighted.auc - 0.5) < 0.05,
     }
+
+
+def run_calibration_trial(
+    rng: np.random.Generator, patients: int, dependence: float, has_times: bool
+) -> dict[str, bool]:
+    """The scores are the true 96-hour risks. With `dependence`, patients at a low risk are censored earlier."""
+    severity = rng.normal(size=patients)
+    risks, event_hours = -np.expm1(-96 / 250 * np.exp(severity)), rng.exponential(250 * np.exp(-severity))
+    end_hours = rng.exponential(120 * np.exp(dependence * severity)) if dependence else rng.uniform(0, 130, patients)
+    y, hours = censor_outcomes(event_hours, end_hours)
+    known, weights = ~np.isnan(y), weight_scans(y, hours, risks, has_times)
+    calibration = metrics.compute_calibration(Sample(y[known], risks[known], weights=weights[known]))
+    all_risks = -np.expm1(-96 / 250 * np.exp(special.ndtri(np.linspace(0.0005, 0.9995, 1000))))
+    return {
+        "O/E covered": contains_value(calibration.observed_expected, 1),
+        "Intercept covered": contains_value(calibration.intercept, 0),
+        "Slope covered": contains_value(calibration.slope, 1),
+        "Brier covered": contains_value(calibration.brier, np.mean(all_risks * (1 - all_risks))),
+    }
+
+
+def run_sites_trial(rng: np.random.Generator, sizes: Sequence[int], logit_std: float) -> dict[str, bool]:
+    """Each site's true logit AUC is normal around that of TRUE_AUC, and is drawn separately for two models."""
+    bootstraps, differences = [], []
+    for size in sizes:
+        y, aucs = rng.random(size) < 0.3, special.expit(rng.normal(special.logit(TRUE_AUC), logit_std, (2, 1)))
+        all_scores = 2**0.5 * special.ndtri(aucs) * y + rng.normal(size=(2, size))
+        a, b = (metrics.bootstrap_auc(Sample(y, scores), 200) for scores in all_scores)
+        bootstraps.append(a)
+        differences.append(a.subtract_replicates(b))
+    auc, difference = metrics.summarize_sites(bootstraps, True), metrics.summarize_sites(differences, False)
+    assert auc and difference
+    return {"AUC covered": contains_value(auc.interval, TRUE_AUC), "False difference": difference.p_value < 0.05}
 
 
 DESIGNS: dict[str, dict[str, Trial]] = {
@@ -148,9 +195,22 @@ DESIGNS: dict[str, dict[str, Trial]] = {
         for event_count in (2, 5, 10, 20)
     },
     "censoring": {
-        "At 48 h": partial(run_censoring_trial, earliest=48, latest=48),
-        "At 36 h": partial(run_censoring_trial, earliest=36, latest=36),
-        "Uniform over 96 h": partial(run_censoring_trial, earliest=0, latest=96),
+        f"{name}, {source}": partial(run_censoring_trial, earliest=earliest, latest=latest, has_times=has_times)
+        for source, has_times in TIME_SOURCES.items()
+        for name, earliest, latest in (("At 48 h", 48, 48), ("At 36 h", 36, 36), ("Uniform over 96 h", 0, 96))
+    },
+    "censored-calibration": {
+        f"{name}, {patients} patients, {source}": partial(
+            run_calibration_trial, patients=patients, dependence=dependence, has_times=has_times
+        )
+        for source, has_times in TIME_SOURCES.items()
+        for name, dependence in (("Independent", 0), ("By risk", 0.5))
+        for patients in (300, 2000)
+    },
+    "sites": {
+        f"{name}, SD {logit_std}": partial(run_sites_trial, sizes=sizes, logit_std=logit_std)
+        for name, sizes in (("2,000 and 4 of 300", [2000] + [300] * 4), ("3 of 300", [300] * 3), ("8 of 60", [60] * 8))
+        for logit_std in (0, 0.5)
     },
 }
 

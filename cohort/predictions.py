@@ -1,4 +1,4 @@
-"""The predictions CSV: each scan's ids and, for each label, the ground truth `X` and the risk `X_score`."""
+"""Write and read the predictions CSV: each scan's ids, and each label's ground truth `X` and risk `X_score`."""
 
 import re
 from collections.abc import Mapping, Sequence
@@ -7,8 +7,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+from cohort.follow_up import parse_label
 from utils.files import hash_file
-from utils.tables import Table, read_table, to_snake_case, write_table
+from utils.tables import Table, find_sentinel, read_table, to_snake_case, write_table
 
 SCORE_COLUMN = re.compile(r"(.*?\w.*?)[ _.-]score", re.I)
 
@@ -21,9 +22,9 @@ def write_predictions(
     ground_truth: Mapping[str, np.ndarray],
     provenance: Mapping[str, Sequence[str]] = {},
 ) -> None:
-    """`ids` has scan_id and perhaps patient_id; `scores` is [scans, labels]. `ground_truth` may lack labels.
+    """Write `scores`, which is [scans, labels], after `ids`: scan_id and perhaps patient_id.
 
-    `provenance` holds further text columns, which are written last.
+    `ground_truth` may lack labels. `provenance` holds further text columns, which are written last.
     """
     columns: dict[str, Sequence[str] | np.ndarray] = dict(ids)
     for label, score in zip(labels, scores.T, strict=True):
@@ -34,12 +35,12 @@ def write_predictions(
 
 
 def compute_model_id(model_file: Path) -> str:
-    """The value of the column `model_id`, by which evaluate.py checks --origin."""
+    """Return the value of the column `model_id`, by which evaluate.py checks --origin."""
     return hash_file(model_file)[:16]
 
 
 class PredictionTable(NamedTuple):
-    """A model's file or a radiologist's, which needs only scan_id and scores."""
+    """This holds the file of a model or a reader, which needs only scan_id and scores."""
 
     table: Table
     scans: list[str]
@@ -47,22 +48,33 @@ class PredictionTable(NamedTuple):
     labels: list[str]  # those with a score column
 
     def read_scores(self, label: str) -> np.ndarray | None:
-        column = f"{label}_score"
-        return self.table.read_numbers(column, required=True) if column in self.table else None
+        return read_score_column(self.table, f"{label}_score") if f"{label}_score" in self.table else None
 
     def read_ground_truth(self, label: str) -> np.ndarray | None:
-        """1, 0, or NaN for unknown. A file may hold the ground truth of a label that only another file scores."""
+        """Return 1, 0, or NaN for a blank. A file may hold the ground truth of a label that it does not score."""
         return self.table.read_flags(label) if label in self.table else None
 
 
 def read_predictions(path: Path) -> PredictionTable:
-    table = read_table(path, ["scan_id"])
+    return parse_predictions(read_table(path, ["scan_id"]))
+
+
+def parse_predictions(table: Table) -> PredictionTable:
     patients = table.read_ids("patient_id") if "patient_id" in table else None
     matches = [SCORE_COLUMN.fullmatch(column) for column in table.columns]
     labels = [_normalize_label(match[1]) for match in matches if match]
     return PredictionTable(table, table.read_ids("scan_id", unique=True), patients, labels)
 
 
+def read_score_column(table: Table, column: str, required: bool = True) -> np.ndarray:
+    """Return scores on any scale. Reject a likely missing-value code, which would be ranked as a score."""
+    scores = table.read_numbers(column, required=required)
+    if (code := find_sentinel(scores)) is not None and not np.isin(scores[~np.isnan(scores)], (-1, 0, 1)).all():
+        message = "looks like a missing-value code; remove the row, or blank the cell of a reader"
+        raise table.make_error(int((scores == code).argmax()), column, message)
+    return scores
+
+
 def _normalize_label(label: str) -> str:
     """Convert a label that names a window to snake case. Other labels keep their spelling."""
-    return to_snake_case(label) if re.search(r"_(\d+h|ever)$", to_snake_case(label)) else label
+    return to_snake_case(label) if parse_label(label) else label

@@ -1,4 +1,4 @@
-"""A study's statistics, as the rows of the report's CSV files."""
+"""Compute a study's statistics, as the rows of the report's CSV files."""
 
 import itertools
 from collections.abc import Sequence
@@ -10,26 +10,25 @@ from scipy import stats
 
 import metrics
 from cohort.manifest import FINDINGS
-from cohort.predictions import read_predictions
 from metrics import Bootstrap, Sample
-from reporting import privacy, readers
-from reporting.study import RunsByModel, Study, get_membership_mask
+from reporting import privacy
+from reporting.study import Study, get_membership_mask
 from utils.cli import InputError
 from utils.tables import to_snake_case
 
-Row = dict[str, Any]  # the CSV columns, plus the `mask` of its scans with known labels, its `sample` and `bootstrap`
+Row = dict[str, Any]  # the CSV columns, plus the `mask` of its scans with known labels, `sample` and `bootstraps`
 
 METRIC_COLUMNS = (
     "model label scans patients positives auc low high delong_low delong_high brier calibration_intercept "
     "calibration_slope undefined_resamples note auprc event_patients brier_low brier_high calibration_intercept_low "
     "calibration_intercept_high calibration_slope_low calibration_slope_high pooled_auc censored p_chance "
     "p_chance_holm observed_expected observed_expected_low observed_expected_high first_scan_auc first_scan_auc_low "
-    "first_scan_auc_high"
+    "first_scan_auc_high unknown sites"
 ).split()
 CSV_COLUMNS = {
     "metrics.csv": METRIC_COLUMNS,
     "comparisons.csv": (
-        "a b label scans difference low high p_bootstrap z_delong p_delong detectable_difference p_value p_holm"
+        "a b label scans difference low high p_bootstrap z_delong p_delong detectable_difference p_value p_holm sites"
     ).split(),
     "subgroups.csv": ["column", "value", *METRIC_COLUMNS],
     "operating_points.csv": (
@@ -40,11 +39,27 @@ CSV_COLUMNS = {
 }
 SIGNIFICANCE_LEVEL = 0.05
 MAX_SUBGROUPS = 50
-CENSORING_NOTE = "no AUC: in part of the score's range nearly all scans are censored, so they cannot be weighted"
+CENSORING_NOTE = "no AUC: over much of the score's range, nearly all scans are censored before the window ends"
+NO_GROUND_TRUTH_NOTE = "no AUC: no ground truth"
 
 
 def flatten_interval(name: str, interval: Sequence[float]) -> Row:
     return dict(zip((name, f"{name}_low", f"{name}_high"), interval, strict=True))
+
+
+def _replace_with_site_summary(row: Row, value_column: str, p_column: str) -> None:
+    """Where `row` covers several held-out sites, report their random-effects mean, and blank the pooled tests."""
+    if summary := metrics.summarize_sites(row["bootstraps"][1:], are_aucs=value_column == "auc"):
+        row |= dict.fromkeys("delong_low delong_high z_delong p_delong p_bootstrap detectable_difference".split())
+        row[value_column], row["low"], row["high"] = summary.interval
+        row[p_column], row["sites"] = summary.p_value, summary.site_count
+
+
+def _adjust_over_labels(rows: Sequence[Row], p_column: str, adjusted_column: str) -> None:
+    """Apply Holm's adjustment to the labels' p-values. That of their mean is a single test."""
+    adjusted = metrics.adjust_holm([np.nan if row["label"] == "mean" else row[p_column] for row in rows])
+    for row, p_value in zip(rows, adjusted.tolist(), strict=True):
+        row[adjusted_column] = row.get(p_column, np.nan) if row["label"] == "mean" else p_value
 
 
 @dataclass
@@ -56,84 +71,106 @@ class Analysis:
     with_mean: bool
     _cache: dict[tuple[str, str, bytes, float], tuple[Sample, Bootstrap]] = field(default_factory=dict)
 
+    def __post_init__(self) -> None:
+        evaluated = np.any([self.study.get_evaluated_mask(model) for model in self.study.models], 0)
+        anonymous = self.study.scan_ids[evaluated & (self.study.patient_ids == "")]
+        if self.unit == "patient" and len(anonymous):
+            raise InputError(
+                f"{len(anonymous):,} scans, such as {anonymous[0]}, have no patient_id, and intervals resample "
+                "patients. Add that column or pass the manifest as --data; if each patient has one scan, pass "
+                "--resample scan"
+            )
+
     def get_groups(self, mask: np.ndarray) -> np.ndarray:
         return self.study.patient_indices[mask] if self.unit == "patient" else np.flatnonzero(mask)
 
     def get_se_factor(self, mask: np.ndarray, *models: str) -> float:
-        """The largest correction for cross-validation that any of `models` needs on the scans in `mask`."""
+        """Return the largest correction for cross-validation that any of `models` needs on the scans in `mask`."""
         fold_counts = [len(np.unique(self.study.run_indices[model][mask])) for model in models]
         return max(map(metrics.compute_cv_se_factor, fold_counts))
 
-    def _estimate_auc(self, model: str, label: str, mask: np.ndarray, se_factor: float) -> tuple[Sample, Bootstrap]:
-        """The sample of the scans in `mask` with a known label, weighted for the censored ones, and its bootstrap.
+    def build_sample(self, model: str, label: str, mask: np.ndarray, se_factor: float = 1) -> Sample:
+        """Return the scans in `mask` with a known label, weighted for the censored ones; none if those are too many."""
+        y, scores = self.study.y_true[label], self.study.scores[model][label]
+        hours, are_midpoints = self.study.observed_hours[label]
+        weights = metrics.compute_censoring_weights(y[mask], hours[mask], scores[mask], are_midpoints)
+        known = mask & ~np.isnan(y) & metrics.has_enough_follow_up(weights, hours[mask])
+        groups, folds = self.get_groups(known), self.study.get_folds(known)
+        return Sample(y[known], scores[known], groups, folds, weights[known[mask]], se_factor)
 
-        The sample is empty if the weights cannot be estimated. Cached, since most comparisons reuse a model's scans.
+    def _estimate_auc(
+        self, model: str, label: str, mask: np.ndarray, population: np.ndarray, se_factor: float
+    ) -> tuple[Sample, list[Bootstrap]]:
+        """Return the sample of `mask` and its bootstrap, followed by that of each held-out site if it has several.
+
+        Resamples are drawn from the groups in `population`, so that they are paired between labels and between models.
         """
-        key = (model, label, mask.tobytes(), se_factor)
-        if key not in self._cache:
-            y, scores = self.study.y_true[label], self.study.scores[model][label]
-            hours, are_midpoints = self.study.observed_hours[label]
-            weights = metrics.compute_censoring_weights(y[mask], hours[mask], scores[mask], are_midpoints)
-            known = mask & ~np.isnan(y)
-            if not metrics.has_enough_follow_up(weights, hours[mask]):
-                known[:] = False
-            groups, folds = self.get_groups(known), self.study.get_folds(known)
-            sample = Sample(y[known], scores[known], groups, folds, weights[known[mask]], se_factor)
-            bootstrap = metrics.bootstrap_auc(sample, self.replicate_count, self.seed)
-            self._cache[key] = sample, bootstrap
-        return self._cache[key]
+        key = (model, label, np.packbits([mask, population]).tobytes(), se_factor)
+        if key not in self._cache:  # most comparisons reuse a model's scans
+            sample = self.build_sample(model, label, mask, se_factor)
+            groups = np.unique(self.get_groups(population))
+            self._cache[key] = sample, metrics.bootstrap_auc(sample, self.replicate_count, self.seed, groups)
+        sample, bootstrap = self._cache[key]
+        sites = self.study.split_by_site(population)
+        return sample, [bootstrap, *(self._estimate_auc(model, label, mask & site, site, 1)[1][0] for site in sites)]
 
     def compute_metrics(self, subset: np.ndarray | bool = True) -> list[Row]:
-        """A row for each model and label, on all scans in `subset` that the model scored."""
+        """Return a row for each model and label, on all scans in `subset` that the model scored."""
         metric_rows = []
         for model in self.study.scores:
-            rows = [self._compute_label_metrics(model, label, subset) for label in self.study.get_labels(model)]
-            for row, adjusted in zip(rows, metrics.adjust_holm([row["p_chance"] for row in rows]), strict=True):
-                row["p_chance_holm"] = adjusted
-            if mean := self._average_labels(rows):
-                mean["auc"] = mean["bootstrap"].value
-                mean["low"], mean["high"] = metrics.compute_interval(mean["bootstrap"], minimum=0)
+            population = self.study.get_scored_mask(model) & subset
+            rows = [self._compute_label_metrics(model, label, population) for label in self.study.get_labels(model)]
+            for mean in self._average_labels(rows):
+                mean["auc"] = mean["bootstraps"][0].value
+                mean["low"], mean["high"] = metrics.compute_interval(mean["bootstraps"][0], minimum=0.0)
                 rows.append(mean)
             for row in rows:
-                if len(row["bootstrap"].defined):
-                    row["undefined_resamples"] = self.replicate_count - len(row["bootstrap"].defined)
-                metric_rows.append(row | {"model": model})
+                if defined_count := len(row["bootstraps"][0].defined):
+                    row["undefined_resamples"] = self.replicate_count - defined_count
+                _replace_with_site_summary(row, "auc", "p_chance")
+            _adjust_over_labels(rows, "p_chance", "p_chance_holm")
+            metric_rows += [row | {"model": model} for row in rows]
         return metric_rows
 
-    def _compute_label_metrics(self, model: str, label: str, subset: np.ndarray | bool) -> Row:
+    def _compute_label_metrics(self, model: str, label: str, population: np.ndarray) -> Row:
         study = self.study
-        scored = study.get_label_mask(label, model) & subset
+        scored = study.get_label_mask(label, model) & population
         se_factor = self.get_se_factor(scored, model)
-        sample, bootstrap = self._estimate_auc(model, label, scored, se_factor)
+        sample, bootstraps = self._estimate_auc(model, label, scored, population, se_factor)
         known = scored & ~np.isnan(study.y_true[label])
         y, patients = study.y_true[label][known], study.patient_indices[known]
 
-        row: Row = dict(label=label, mask=known, sample=sample, bootstrap=bootstrap)
+        row: Row = dict(label=label, mask=known, sample=sample, bootstraps=bootstraps)
         row["scans"], row["positives"] = len(y), int(y.sum())
-        if len(y) and to_snake_case(label) not in FINDINGS:
-            row["censored"] = int(scored.sum()) - len(y)
+        is_finding = to_snake_case(label) in FINDINGS
+        if len(y):
+            row["unknown"] = int(np.isnan(study.observed_hours[label][0][scored & ~known]).sum())
+            row["censored"] = None if is_finding else int(scored.sum()) - len(y) - row["unknown"]
         if study.has_patient_ids:
             row["patients"], row["event_patients"] = len(np.unique(patients)), len(np.unique(patients[y == 1]))
-        row["auc"], row["pooled_auc"] = sample.auc, Sample(sample.y, sample.scores, weights=sample.weights).auc
-        row["low"], row["high"] = metrics.compute_auc_interval(sample, bootstrap)
+        pooled = Sample(sample.y, sample.scores, weights=sample.weights) if sample.folds.any() else sample
+        row["auc"], row["pooled_auc"], row["auprc"] = sample.auc, pooled.auc, metrics.compute_auprc(sample)
+        row["low"], row["high"] = metrics.compute_auc_interval(sample, bootstraps[0])
         row["delong_low"], row["delong_high"] = metrics.compute_delong_interval(sample)
-        row["p_chance"], row["auprc"] = metrics.compute_chance_p(sample, bootstrap), metrics.compute_auprc(sample)
+        row["p_chance"] = metrics.compute_chance_p(sample, bootstraps[0])
         names = ["brier", "observed_expected", "calibration_intercept", "calibration_slope"]
         for name, interval in zip(names, metrics.compute_calibration(sample), strict=True):
             row |= flatten_interval(name, interval)
 
         # With a yes/no outcome, a patient's later scans may follow the event.
-        if to_snake_case(label) not in FINDINGS and study.is_untimed(label) and len(set(patients)) < len(patients):
-            first, first_bootstrap = self._estimate_auc(model, label, study.select_first_scans(scored), se_factor)
-            limits = metrics.compute_auc_interval(first, first_bootstrap)
-            row |= flatten_interval("first_scan_auc", [first.auc, *limits])
+        if not is_finding and study.is_untimed(label) and len(np.unique(patients)) < len(patients):
+            mask = study.select_first_scans(scored)
+            first, first_bootstraps = self._estimate_auc(model, label, mask, mask, se_factor)
+            interval = metrics.Interval(first.auc, *metrics.compute_auc_interval(first, first_bootstraps[0]))
+            summary = metrics.summarize_sites(first_bootstraps[1:], are_aucs=True)
+            row |= flatten_interval("first_scan_auc", summary.interval if summary else interval)
         if note := self._explain_undefined_metrics(y, sample):
             row["note"] = note
         return row
 
     def _explain_undefined_metrics(self, y: np.ndarray, sample: Sample) -> str | None:
         if not len(y):
-            return "no AUC: no ground truth"
+            return NO_GROUND_TRUTH_NOTE
         if y.all() or not y.any():
             return f"no AUC: one class only, no {'negatives' if y.any() else 'positives'}"
         if not len(sample.y):
@@ -146,47 +183,44 @@ class Analysis:
         return "; ".join(notes)
 
     def compare_models(self) -> list[Row]:
-        """A row for each pair of models and each label, on the scans that both scored."""
+        """Return a row for each pair of models and each label, on the scans that both scored."""
         comparisons = []
         for a, b in itertools.combinations(self.study.scores, 2):
-            rows = [self._compare_on_label(a, b, label) for label in self.study.get_labels(a, b)]
-            adjusted = metrics.adjust_holm([metrics.compute_t_test_p(row["bootstrap"]) for row in rows]).tolist()
-            if mean := self._average_labels(rows):
-                rows.append(mean)
-                adjusted.append(metrics.compute_t_test_p(mean["bootstrap"]))  # a single test
-            for row, p_holm in zip(rows, adjusted, strict=True):
-                difference = row["bootstrap"]
+            population = self.study.get_scored_mask(a) & self.study.get_scored_mask(b)
+            rows = [self._compare_on_label(a, b, label, population) for label in self.study.get_labels(a, b)]
+            rows += self._average_labels(rows)
+            for row in rows:
+                difference = row["bootstraps"][0]
+                row["difference"], row["p_value"] = difference.value, metrics.compute_t_test_p(difference)
                 row["low"], row["high"] = metrics.compute_interval(difference)
                 row["p_bootstrap"] = metrics.compute_percentile_p(difference)
-                row["p_value"], row["p_holm"] = metrics.compute_t_test_p(difference), p_holm
                 row["detectable_difference"] = metrics.compute_detectable_difference(difference)
-                comparisons.append(row | {"a": a, "b": b, "difference": difference.value})
+                _replace_with_site_summary(row, "difference", "p_value")
+            _adjust_over_labels(rows, "p_value", "p_holm")
+            comparisons += [row | {"a": a, "b": b} for row in rows]
         return comparisons
 
-    def _compare_on_label(self, a: str, b: str, label: str) -> Row:
+    def _compare_on_label(self, a: str, b: str, label: str, population: np.ndarray) -> Row:
         scored = self.study.get_label_mask(label, a, b)
         se_factor = self.get_se_factor(scored, a, b)
-        sample_a, bootstrap_a = self._estimate_auc(a, label, scored, se_factor)
-        sample_b, bootstrap_b = self._estimate_auc(b, label, scored, se_factor)
+        sample_a, bootstraps_a = self._estimate_auc(a, label, scored, population, se_factor)
+        sample_b, bootstraps_b = self._estimate_auc(b, label, scored, population, se_factor)
         known = scored & ~np.isnan(self.study.y_true[label])
-        difference = bootstrap_a.subtract_replicates(bootstrap_b)
-        row: Row = dict(label=label, mask=known, scans=int(known.sum()), bootstrap=difference)
+        differences = list(map(Bootstrap.subtract_replicates, bootstraps_a, bootstraps_b))
+        row: Row = dict(label=label, mask=known, scans=int(known.sum()), bootstraps=differences)
         row["z_delong"], row["p_delong"] = metrics.run_delong_test(sample_a, sample_b)
         return row
 
-    def _average_labels(self, label_rows: Sequence[Row]) -> Row | None:
-        """The mean over the labels that have an interval, if `with_mean` is set."""
-        usable = [row for row in label_rows if len(row["bootstrap"].defined)]
+    def _average_labels(self, label_rows: Sequence[Row]) -> list[Row]:
+        """Return the row of the mean over the labels that have an interval; none without `with_mean`."""
+        usable = [row for row in label_rows if len(row["bootstraps"][0].defined)]
         if not (self.with_mean and usable):
-            return None
-        values, replicates, sizes = zip(*(row["bootstrap"] for row in usable), strict=True)
-        mean: Row = dict(label="mean", scans=int(np.any([row["mask"] for row in usable], 0).sum()))
-        mean_replicates = np.mean(replicates, 0)
-        # The labels' replicates are paired only if every label resampled the same patients.
-        if len({np.unique(self.get_groups(row["mask"])).tobytes() for row in usable}) > 1:
-            mean["note"] = f"no interval: the labels are known for different {self.unit}s"
-            mean_replicates[:] = np.nan
-        return mean | {"bootstrap": Bootstrap(float(np.mean(values)), mean_replicates, float(np.median(sizes)))}
+            return []
+        means = []
+        for bootstraps in zip(*(row["bootstraps"] for row in usable), strict=True):
+            values, replicates, sizes = zip(*bootstraps, strict=True)
+            means.append(Bootstrap(float(np.mean(values)), np.mean(replicates, 0), float(np.median(sizes))))
+        return [dict(label="mean", scans=int(np.any([row["mask"] for row in usable], 0).sum()), bootstraps=means)]
 
     def compute_subgroup_metrics(self, column: str) -> list[Row]:
         cells = self.study.read_column(column)
@@ -197,22 +231,22 @@ class Analysis:
         values = privacy.pool_rare_values(column, cells, self.study.patient_indices, max_values)
         if values is None:
             raise InputError(
-                f"--by {column}: its values are ids or dates, mostly belong to very few patients, or number over "
+                f"--by {column}: its values are ids or times, mostly belong to very few patients, or number over "
                 f"{max_values}. The report contains no ids, so use a column of broad groups"
             )
         return self._compute_metrics_by_value(column, values, set(values))
 
-    def compute_site_metrics(self, models: RunsByModel) -> list[Row]:
-        """Subgroup rows for the outer folds of sweeps with --outer-column."""
+    def compute_site_metrics(self) -> list[Row]:
+        """Return subgroup rows for the outer folds of sweeps with --outer-column."""
         rows_by_column: dict[str, list[Row]] = {}
-        for model, [run, *_] in models.items():
-            column, sites = run.sweep_config.get("outer_column"), run.sweep_config.get("outer_values")
+        for model, runs in self.study.models.items():
+            column, sites = runs[0].sweep_config.get("outer_column"), runs[0].sweep_config.get("outer_values")
             if column and sites and column not in rows_by_column:
                 run_indices = self.study.run_indices[model]  # -1, for a scan in no fold, selects the final ""
-                cells = np.array([*map(str, sites), ""], object)[run_indices]
+                cells = np.array([*(str(sites[run.outer_fold]) for run in runs), ""], object)[run_indices]
                 values = privacy.pool_rare_values(column, cells, self.study.patient_indices, MAX_SUBGROUPS + 1)
                 if values is None:
-                    values = np.array([*(f"outer-{k}" for k in range(len(sites))), ""], object)[run_indices]
+                    values = np.array([*(f"outer-{run.outer_fold}" for run in runs), ""], object)[run_indices]
                 rows_by_column[column] = self._compute_metrics_by_value(column, values, set(values) - {""})
         return list(itertools.chain(*rows_by_column.values()))
 
@@ -224,7 +258,7 @@ class Analysis:
         return rows
 
     def compute_operating_points(self, metric_rows: Sequence[Row]) -> list[Row]:
-        """A scan is flagged where its score is at or above its threshold."""
+        """Return a row for each model and label with a threshold, which flags the scores at or above it."""
         points = []
         for metric_row in metric_rows:
             model, label = metric_row["model"], metric_row["label"]
@@ -245,44 +279,17 @@ class Analysis:
                     row |= flatten_interval(name, metrics.estimate_proportion(sample, flagged == sample.y, mask))
         return points
 
-    def compute_agreement(self, reader_names: Sequence[str]) -> list[Row]:
-        """The readers' ICC for each label; one row named "all" if their scores are the same for every label."""
-        labels = self.study.get_labels(*reader_names) if len(reader_names) > 1 else []
-        ratings_by_label = {label: readers.get_ratings(self.study, reader_names, label) for label in labels}
+    def compute_agreement(self) -> list[Row]:
+        """Return the readers' ICC for each label; one row named "all" if their scores are the same for every label."""
+        labels = self.study.get_labels(*self.study.readers) if len(self.study.readers) > 1 else []
+        ratings_by_label = {label: self.study.get_ratings(label) for label in labels}
         if len(labels) > 1 and len({ratings.tobytes() for _, ratings in ratings_by_label.values()}) == 1:
             ratings_by_label = {"all": ratings_by_label[labels[0]]}
         rows = []
         for label, (mask, ratings) in ratings_by_label.items():
-            row: Row = dict(label=label, scans=len(ratings), readers=len(reader_names))
+            row: Row = dict(label=label, scans=len(ratings), readers=len(self.study.readers))
             for name, values in dict(icc=ratings, rank_icc=stats.rankdata(ratings, axis=0)).items():
                 interval = metrics.estimate_icc(values, self.get_groups(mask), self.replicate_count, self.seed)
                 row |= flatten_interval(name, interval)
             rows.append(row)
         return rows
-
-
-def select_thresholds(study: Study, models: RunsByModel, sensitivity: float) -> None:
-    """Set `study.thresholds` from each run's validation scans, excluding the patients that it is evaluated on."""
-    for model, runs in models.items():
-        study.thresholds[model] = {label: study.make_nan_array() for label in study.get_labels(model)}
-        for run_index, run in enumerate(runs):
-            scored = study.get_scored_mask(model) & (study.run_indices[model] == run_index)
-            held_out = study.get_held_out_patients(run, scored)
-            anonymous = set(study.scan_ids[scored & (study.patient_ids == "")])  # matched by scan_id instead
-            event_scores: dict[str, list[float]] = {label: [] for label in study.thresholds[model]}
-            for directory in run.validation_directories:
-                file = read_predictions(directory / "val.csv")
-                excluded = get_membership_mask(file.patients or file.scans, held_out)
-                excluded |= get_membership_mask(file.scans, anonymous)
-                for label in event_scores:
-                    y, scores = file.read_ground_truth(label), file.read_scores(label)
-                    if y is not None and scores is not None:
-                        event_scores[label].extend(scores[~excluded & (y == 1)])
-            for label, thresholds in study.thresholds[model].items():
-                thresholds[scored] = metrics.find_threshold(sensitivity, np.array(event_scores[label]))
-    if all(np.isnan(values).all() for by_label in study.thresholds.values() for values in by_label.values()):
-        raise InputError(
-            "--sensitivity needs validation predictions with an event, and there are none among the patients "
-            "who are not scored. Pass a sweep, or a run with a validation split; or for predictions "
-            "made later or at another site, name the run and its manifest with --origin"
-        )

@@ -1,4 +1,4 @@
-"""The tables that describe the cohort: its flow, patient characteristics by split, and outcome definitions."""
+"""Build the tables that describe the cohort: its flow, patient characteristics by split, and outcome definitions."""
 
 import contextlib
 import re
@@ -7,17 +7,21 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from cohort.held_out import EXCLUSION_DESCRIPTIONS
 from cohort.labels import EXCLUSION_REASONS
-from cohort.manifest import FINDINGS, count_exclusions, get_label_names, get_task_mask, read_split
+from cohort.manifest import FINDINGS, count_exclusions, get_label_names, get_task_mask, read_scan_ids, read_split
 from reporting import privacy
-from reporting.study import WINDOWED_LABEL, RunsByModel, Study, find_first_scans
-from reporting.tables import INDENT, ReportTable, format_label
+from reporting.render import INDENT, ReportTable
+from reporting.study import Study, find_first_scans, get_event, get_membership_mask
+from reporting.tables import format_label, format_window
+from reporting.text import join_words
 from utils.cli import InputError
-from utils.tables import MISSING_TOKENS, Table, encode_ids, to_snake_case
+from utils.tables import MISSING_TOKENS, Table, encode_ids, read_table, to_snake_case
 
 # An export may contain names, dates and accession numbers, so other columns are shown only if the study uses them.
 DEMOGRAPHIC_COLUMN = re.compile(r"(^|_)(age|sex|gender|view)(_|$)")
 MAX_CATEGORIES = 12
+FLOW_CAPTION = "Each excluded scan is counted under its first reason."
 EVENT_DEFINITIONS = {
     "icu": "admission to intensive care",
     "intubation": "intubation",
@@ -26,19 +30,21 @@ EVENT_DEFINITIONS = {
 }
 
 
-def build_cohort_tables(study: Study, models: RunsByModel, used_columns: Sequence[str]) -> list[ReportTable]:
-    """A flow table for each task, and the characteristics. `used_columns` are those of --baseline and --by."""
-    manifest = study.manifest
+def build_cohort_tables(study: Study, used_columns: Sequence[str]) -> list[ReportTable]:
+    """Return a flow table for each task, and the characteristics. `used_columns` are those of --baseline and --by."""
+    manifest, models = study.manifest, study.models
     if manifest is None or "patient_id" not in manifest:
         return []
     models_by_task = defaultdict(list)
     for model, runs in models.items():
         models_by_task[study.infer_task(model, runs[0])].append(model)
     flow_tables = [_build_flow_table(study, manifest, task, names) for task, names in models_by_task.items()]
+    if all(table.rows == flow_tables[0].rows for table in flow_tables):
+        flow_tables = [flow_tables[0]._replace(title="Cohort Flow", caption=FLOW_CAPTION)]
 
     eligible = np.any([get_task_mask(manifest, task) for task in models_by_task], 0)
-    evaluated = study.to_manifest_mask(np.any([study.get_evaluated_mask(model) for model in models], 0))
-    split_masks = _get_split_masks(manifest, eligible, evaluated)
+    scored = study.to_manifest_mask(np.any([study.get_scored_mask(model) for model in models], 0))
+    split_masks = _get_split_masks(manifest, eligible, scored)
     if not split_masks:
         return flow_tables
     hours = manifest.read_numbers("hours") if "hours" in manifest else np.zeros(len(manifest))
@@ -52,11 +58,14 @@ def build_cohort_tables(study: Study, models: RunsByModel, used_columns: Sequenc
         if to_snake_case(column) in requested or DEMOGRAPHIC_COLUMN.search(to_snake_case(column)):
             cells += _summarize_column(manifest, column, first_scans)
     for label in [label for label in study.labels if label.endswith("_ever")] or study.labels:
-        if label in manifest:
+        if label in manifest and not np.isnan(study.y_true[label]).all():
             y = manifest.read_flags(label, uncertain=np.nan)
-            counts = [_format_count(y[rows][~np.isnan(y[rows])] == 1) for rows in first_scans]
-            cells.append([format_label(label), *counts])
-    caption = "Numbers of patients (%), unless stated. An outcome's percentage is among patients for whom it is known."
+            cells.append([format_label(label), *(_format_count(y[rows] == 1) for rows in first_scans)])
+            if np.isnan(y[np.concatenate(first_scans)]).any():
+                cells.append(
+                    [f"{INDENT}censored or unknown", *(_format_count(np.isnan(y[rows])) for rows in first_scans)]
+                )
+    caption = "Numbers of patients (%), unless stated."
     return [*flow_tables, ReportTable("Patient Characteristics, at Each Patient's First Scan", caption, cells)]
 
 
@@ -81,12 +90,11 @@ def _build_flow_table(study: Study, manifest: Table, task: str, models: Sequence
             remaining &= ~excluded
             rows.append([f"Excluded: {reason}", *count_remaining(), f"{excluded.sum():,}"])
     rows.append(["Held out and scored, with a known outcome", *count_remaining(), ""])
-    caption = f"The scans evaluated for {', '.join(models)}. Each excluded scan is counted under its first reason."
-    return ReportTable(f"Cohort Flow: {task.upper()}" if task else "Cohort Flow", caption, rows)
+    return ReportTable(f"Cohort Flow: {task.upper()}", f"The scans of {join_words(models)}. {FLOW_CAPTION}", rows)
 
 
 def _find_exclusions(study: Study, manifest: Table, task: str, models: Sequence[str]) -> dict[str, np.ndarray]:
-    """Each reason not to evaluate a scan, in order, with the mask of the manifest rows to which it applies."""
+    """Return each reason not to evaluate a scan, in order, with the mask of the manifest rows that it covers."""
     in_task = get_task_mask(manifest, task)
     masks = {}
     if "left_out" in manifest:
@@ -100,6 +108,13 @@ def _find_exclusions(study: Study, manifest: Table, task: str, models: Sequence[
     split = read_split(manifest) if "split" in manifest else np.full(len(manifest), "")
     if (split[predicted] == "test").all():
         masks |= {"training split": split == "train", "validation split": split == "val"}
+    runs = [run for model in models for run in study.models[model] if not run.has_external_predictions]
+    for path in (path for run in runs for path in run.predictions_path.parent.glob("excluded.csv")):
+        table = read_table(path, ["scan_id", "split", "reason"])
+        rows = list(zip(table["scan_id"], table["split"], table["reason"], strict=True))
+        for status, reason in EXCLUSION_DESCRIPTIONS.items():
+            scans = {scan for scan, *cells in rows if cells == ["test", status]}
+            masks[reason] = get_membership_mask(read_scan_ids(manifest), scans) | masks.get(reason, False)
     masks["no prediction"] = ~predicted
     for model in models:
         for reason, mask in study.exclusions[model].items():
@@ -107,20 +122,20 @@ def _find_exclusions(study: Study, manifest: Table, task: str, models: Sequence[
     return masks | {"censored, or outcome unknown": predicted}
 
 
-def _get_split_masks(manifest: Table, eligible: np.ndarray, evaluated: np.ndarray) -> dict[str, np.ndarray]:
+def _get_split_masks(manifest: Table, eligible: np.ndarray, scored: np.ndarray) -> dict[str, np.ndarray]:
     """Group rows by split; or by scored and not scored, where a nested sweep or an external model ignores the split."""
     split = read_split(manifest) if "split" in manifest else np.full(len(manifest), "")
     patients = encode_ids(manifest["patient_id"])
-    unscored = eligible & ~np.isin(patients, patients[evaluated])
-    if (split[evaluated] == "test").all():
-        masks = {"train": unscored & (split == "train"), "val": unscored & (split == "val"), "test": evaluated}
+    unscored = eligible & ~np.isin(patients, patients[scored])
+    if (split[scored] == "test").all():
+        masks = {"train": unscored & (split == "train"), "val": unscored & (split == "val"), "test": scored}
     else:
-        masks = {"not scored": unscored, "scored": evaluated}
+        masks = {"not scored": unscored, "scored": scored}
     return {name: mask for name, mask in masks.items() if mask.any()}
 
 
 def _summarize_column(manifest: Table, column: str, first_scans: Sequence[np.ndarray]) -> list[list[str]]:
-    """Table rows with a numeric column's quartiles or a categorical column's counts; none if it is identifying."""
+    """Return rows with a numeric column's quartiles or a categorical column's counts; none if it is identifying."""
     cells = np.array(["" if cell.lower() in MISSING_TOKENS - {"none"} else cell for cell in manifest[column]], object)
     all_rows = np.concatenate(first_scans)
     missing = []
@@ -156,24 +171,22 @@ def build_outcome_table(study: Study) -> ReportTable:
     """Define the labels in words, with one row for each event."""
     labels_by_event = defaultdict(list)
     for label in study.labels:
-        match = WINDOWED_LABEL.fullmatch(label)
-        labels_by_event[match["event"] if match else label].append(label)
+        if not np.isnan(study.y_true[label]).all():
+            labels_by_event[get_event(label) or label].append(label)
     rows = [[", ".join(labels), _define_outcome(study, labels)] for labels in labels_by_event.values()]
-    caption = "A label is 1 if its definition holds, and 0 if it is known not to. Otherwise the scan is censored."
+    caption = "A label is 1 if its definition holds, and 0 if it is known not to. Otherwise it is censored or unknown."
     return ReportTable("Outcome Definitions", caption, [["labels", "definition"], *rows], is_text=True)
 
 
 def _define_outcome(study: Study, labels: Sequence[str]) -> str:
-    matches = [match for label in labels if (match := WINDOWED_LABEL.fullmatch(label))]
-    if not matches:
+    if not (event := get_event(labels[0])):
         if to_snake_case(labels[0]) in FINDINGS:
             return f"'{format_label(labels[0])}' is a finding of the scan; uncertain ones are excluded."
         return f"'{format_label(labels[0])}' is yes in the supplied data."
-    event = matches[0]["event"]
     definition = _define_adverse_event(study) if event == "any" else _define_event(event)
     periods = []
-    if hours := [match["hours"] for match in matches if match["hours"]]:
-        periods.append(f"within {_join_alternatives(hours)} hours after the scan")
+    if hours := [format_window(label).split()[0] for label in labels if label != f"{event}_ever"]:
+        periods.append(f"within {join_words(hours, 'or')} hours after the scan")
     if f"{event}_ever" in labels:
         is_untimed = study.is_untimed(f"{event}_ever") and study.order_unknown.any()
         periods.append("at any time, as recorded by yes or no" if is_untimed else "at any time during follow-up")
@@ -190,9 +203,5 @@ def _define_adverse_event(study: Study) -> str:
     if manifest is not None:
         labels = [name for name in get_label_names(manifest, "sip") if name.endswith("_ever") and name != "any_ever"]
         if events := [label.removesuffix("_ever") for label in labels if any(manifest[label])]:
-            return f"any adverse event ({_join_alternatives([_define_event(event) for event in events])})"
+            return f"any adverse event ({join_words([_define_event(event) for event in events], 'or')})"
     return "any adverse event"
-
-
-def _join_alternatives(items: Sequence[str]) -> str:
-    return f"{', '.join(items[:-1])} or {items[-1]}" if len(items) > 1 else items[0]

@@ -11,7 +11,8 @@ import numpy as np
 
 from cohort.manifest import get_task_mask, read_scan_ids, read_split
 from cohort.predictions import PredictionTable, compute_model_id, read_predictions
-from reporting.study import OVERLAP, RunResults, RunsByModel, Study, get_membership_mask, read_runs
+from reporting.runs import RunResults, read_runs
+from reporting.study import Study, get_membership_mask
 from utils.cli import InputError
 from utils.tables import Table, read_table, to_snake_case
 
@@ -26,8 +27,8 @@ def attach_runs(
     if len(directories) != len(names):
         raise InputError(f"--origin has {len(directories)} runs for {len(names)} predictions files; give one for each")
     for name, directory in zip(names, directories, strict=True):
-        run, *other_folds = read_runs(directory.resolve())
-        if other_folds or not run.validation_directories:
+        run, *_ = read_runs(directory.resolve())
+        if run.sweep_config.get("nested") or not run.validation_directories:
             raise InputError(f"--origin {directory}: expected a finished run, or a sweep without --nested")
         [file] = files[name]
         cells = set(file.table["model_id"]) if "model_id" in file.table else set()
@@ -73,35 +74,30 @@ def _compare_predictions(run: RunResults, file: PredictionTable) -> str | None:
 
 
 def _read_held_out_predictions(run: RunResults) -> list[PredictionTable]:
-    """The run's val.csv, or those of its sweep's folds, and its test.csv."""
+    """Read the run's val.csv, or those of its sweep's folds, and its test.csv."""
     paths = [directory / "val.csv" for directory in run.validation_directories]
     paths += run.directory.glob("test.csv") if run.directory else []
     return [read_predictions(path) for path in paths]
 
 
 def _match_scans(a: Sequence[str], b: Sequence[str]) -> tuple[list[int], list[int]]:
-    """The indices in `a` and in `b` of the scan ids that both have."""
+    """Return the indices in `a` and in `b` of the scan ids that both have."""
     b_indices = {scan: index for index, scan in enumerate(b)}
     a_indices = [index for index, scan in enumerate(a) if scan in b_indices]
     return a_indices, [b_indices[a[index]] for index in a_indices]
 
 
-def attach_manifest(study: Study, models: RunsByModel, manifest: Table) -> None:
-    """Verify that the runs were trained on `manifest`, and exclude the scans of their training patients."""
-    assert study.manifest is not None
-    study.origin_manifest, study.origin_patients = manifest, _find_shared_patients(study.manifest, manifest)
-    for model, [run, *_] in models.items():
-        if run.has_external_predictions:
-            labels = list(dict.fromkeys(label for file in _read_held_out_predictions(run) for label in file.labels))
-            known = [~np.isnan(manifest.read_flags(label, uncertain=np.nan)) for label in labels if label in manifest]
-            train = get_training_mask(manifest, run, study.infer_task(model, run)) & np.any(known, 0)
-            _check_training_count(manifest, run, int(train.sum()))
-            trained = set(np.array(manifest["patient_id"], object)[train]) & study.origin_patients
-            study.exclude_scans(model, get_membership_mask(study.patient_ids, trained), OVERLAP)
+def find_training_patients(manifest: Table, run: RunResults, task: str) -> set[str]:
+    """Verify that the run was trained on `manifest`, and return the ids of its training patients."""
+    labels = dict.fromkeys(label for file in _read_held_out_predictions(run) for label in file.labels)
+    known = [~np.isnan(manifest.read_flags(label, uncertain=np.nan)) for label in labels if label in manifest]
+    train = get_training_mask(manifest, run, task) & np.any(known, 0)
+    _check_training_count(manifest, run, int(train.sum()))
+    return set(np.array(manifest["patient_id"], object)[train])
 
 
 def get_training_mask(manifest: Table, run: RunResults, task: str) -> np.ndarray:
-    """The manifest rows that the run was trained on or, for a file without a run, could have been."""
+    """Return the mask of the rows that the run was trained on or, for a file without a run, could have been."""
     held_out: set[str] = set()
     for file in _read_held_out_predictions(run):
         _check_scans(manifest, file)
@@ -132,50 +128,48 @@ def _check_scans(manifest: Table, file: PredictionTable) -> None:
 
 
 def _check_training_count(manifest: Table, run: RunResults, count: int) -> None:
-    """`count` may exceed the run's training scans only by those that it skipped or excluded."""
+    """Raise unless `count` exceeds the run's training scans by at most those that it skipped or excluded."""
     recorded = run.summary.get("scans", {}).get("train")
     if recorded is None or run.directory is None:
         return
     if run.config.get("outer_column"):  # it also excludes patients whose only scans at its site are outside the task
         return
     skipped_count = sum(len(read_table(path, ["problem"])) for path in run.directory.glob("skipped.csv"))
-    if not recorded <= count <= recorded + skipped_count + sum(run.summary.get("left_out", {}).values()):
+    excluded_count = sum(run.summary.get("left_out", {}).values())
+    excluded_count += sum(run.summary.get("exclusions", {}).get("train", {}).values())
+    if not recorded <= count <= recorded + skipped_count + excluded_count:
         raise InputError(
             f"{run.directory} was not trained on {manifest.path}, which has {count:,} training scans, not "
             f"{recorded:,}; give --origin the manifest that it was trained on"
         )
 
 
-def _find_shared_patients(manifest: Table, origin: Table) -> set[str]:
-    """The patient ids that denote the same patient in both manifests.
-
-    Two sites may use the same ids. An id is confirmed if both have the same image of that patient, and contradicted if
-    they have different images under one scan_id. If some are confirmed and none contradicted, all matching ids count.
-    """
-    if "patient_id" not in manifest:
-        return set(origin["patient_id"])
-    candidates = set(manifest["patient_id"]) & set(origin["patient_id"])
-    origin_scans, scans = _list_image_paths(origin, candidates), _list_image_paths(manifest, candidates)
-    origin_paths = defaultdict(list)  # by patient and file size
-    for (patient, _), path in origin_scans.items():
-        if path:
-            origin_paths[patient, os.path.getsize(path)].append(path)
-
-    confirmed, is_contradicted = set(), False
-    for (patient, scan), path in scans.items():
-        if path and any(filecmp.cmp(path, other) for other in origin_paths[patient, os.path.getsize(path)]):
-            confirmed.add(patient)
-        elif path and origin_scans.get((patient, scan)):
-            is_contradicted = True
-        elif (patient, scan) in origin_scans:  # an image is absent, so the ids are the only evidence
-            confirmed.add(patient)
-    return candidates if confirmed and not is_contradicted else confirmed
+def link_patients_by_image(study: Study, origin: Table) -> set[tuple[int, str]]:
+    """Return the pairs of a patient index of `study` and a patient id of `origin` that have an identical image file."""
+    manifest = study.manifest
+    if manifest is None or "path" not in manifest or "path" not in origin:
+        return set()
+    origin_images = defaultdict(list)
+    for path, origin_patient in zip(origin.read_paths(), origin["patient_id"], strict=True):
+        origin_images[_read_file_key(origin, path)].append((path, origin_patient))
+    manifest_patients = manifest["patient_id"] if "patient_id" in manifest else read_scan_ids(manifest)
+    scored = [
+        (row, patient) for row, patient in zip(study.manifest_rows, study.patient_indices, strict=True) if row >= 0
+    ]
+    patient_indices = {manifest_patients[row]: patient for row, patient in scored}
+    links = set()
+    for path, patient in zip(manifest.read_paths(), manifest_patients, strict=True):
+        for other, origin_patient in (
+            origin_images[_read_file_key(manifest, path)] if patient in patient_indices else ()
+        ):
+            if path == other or filecmp.cmp(path, other, shallow=False):
+                links.add((patient_indices[patient], origin_patient))
+    return links
 
 
-def _list_image_paths(manifest: Table, patients: set[str]) -> dict[tuple[str, str], str | None]:
-    """Map the (patient_id, scan_id) of each scan of `patients` to its image file, or to None if that is absent."""
-    paths = manifest.read_paths() if "path" in manifest else [""] * len(manifest)
-    rows = zip(manifest["patient_id"], read_scan_ids(manifest), paths, strict=True)
-    return {
-        (patient, scan): path if os.path.isfile(path) else None for patient, scan, path in rows if patient in patients
-    }
+def _read_file_key(manifest: Table, path: str) -> tuple[object, ...]:
+    """Return a key that identical files share. An absent file matches only the same row of the same manifest."""
+    if not os.path.isfile(path):
+        return manifest.path.resolve(), path
+    with open(path, "rb") as file:
+        return file.seek(os.path.getsize(path) // 2), hash(file.read(4096))

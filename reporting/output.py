@@ -1,13 +1,15 @@
 """Assemble the report, write its files into --out, and print its summary."""
 
-from collections.abc import Iterator, Mapping, Sequence
+import functools
+import itertools
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import NamedTuple
 
-from reporting import cohort_tables, tables, text
+from reporting import baseline, cohort_tables, methods, render, tables, text
 from reporting.analysis import CSV_COLUMNS, Analysis, Row
-from reporting.study import RunsByModel, Study
+from reporting.render import Block, ReportFigure, ReportTable
 from utils import cli
 from utils.cli import InputError
 from utils.files import OutputDirectory, write_text
@@ -15,9 +17,10 @@ from utils.tables import write_rows
 
 
 class Results(NamedTuple):
+    """These are the rows of each file in CSV_COLUMNS."""
+
     metrics: list[Row]
     comparisons: list[Row]
-    sites: list[Row]
     subgroups: list[Row]
     operating_points: list[Row]
     agreement: list[Row]
@@ -25,7 +28,6 @@ class Results(NamedTuple):
 
 class ReportOptions(NamedTuple):
     references: Sequence[str]
-    readers: Sequence[str]
     baseline_columns: Sequence[str]
     subgroup_columns: Sequence[str]
     sensitivity: float | None
@@ -42,7 +44,35 @@ def _replace_report(out: Path) -> Iterator[Path]:
         (staging / "files").rmdir()
 
 
-def write_figures(study: Study, metric_rows: Sequence[Row], models: RunsByModel, directory: Path) -> Mapping[str, str]:
+def write_report(out: Path, analysis: Analysis, results: Results, options: ReportOptions) -> None:
+    label_groups = tables.group_labels(results.metrics) or [[]]
+    with _replace_report(out) as directory:
+        for (name, columns), rows in zip(CSV_COLUMNS.items(), results, strict=True):
+            if rows or name == "comparisons.csv":
+                write_rows(directory / name, columns, rows)
+        figures = _write_figures(analysis, results.metrics, label_groups[0], directory)
+        sections = _build_sections(analysis, results, options, label_groups, figures)
+        report_tables = [block for block in itertools.chain(*sections.values()) if isinstance(block, ReportTable)]
+        write_text(directory / "tables.tex", "\n".join(map(render.render_latex_table, report_tables)))
+        markdown, report_name = render.render_markdown(sections), "report.html"
+        write_text(directory / "report.md", markdown)
+        try:
+            write_text(directory / report_name, render.render_html(markdown, directory))
+        except InputError as error:
+            print(f"No {report_name}: {error}")
+            report_name = "report.md"
+
+    for block in filter(None, [*sections["Evaluation report"], *sections["Limitations"]]):
+        if isinstance(block, ReportTable):
+            print(f"\n{render.render_text_table(block)}\n{block.caption}\n")
+        elif not isinstance(block, ReportFigure):
+            print(block if isinstance(block, str) else "".join(f"\n- {item}" for item in block))
+    print(f"\nThe whole report is {out / report_name}; its figures and CSV files are beside it.")
+
+
+def _write_figures(
+    analysis: Analysis, metric_rows: Sequence[Row], labels: Sequence[str], directory: Path
+) -> dict[str, str]:
     try:
         cli.import_optional("matplotlib", "figures")
     except InputError as error:
@@ -50,45 +80,63 @@ def write_figures(study: Study, metric_rows: Sequence[Row], models: RunsByModel,
         return {}
     from reporting import figures
 
-    return figures.write_figures(study, metric_rows, models, directory)
+    return figures.write_figures(analysis, metric_rows, labels, directory)
 
 
-def write_report(out: Path, analysis: Analysis, models: RunsByModel, results: Results, options: ReportOptions) -> None:
-    study = analysis.study
-    metric_rows, comparisons, sites, subgroups, operating_points, agreement = results
-    references, reader_names, baseline_columns, subgroup_columns, sensitivity = options
-    marked_rows = tables.mark_significance(metric_rows, comparisons, references, use_bold=bool(reader_names))
-    marks = text.describe_marks(study, references, reader_names)
-    site_tables = tables.build_site_tables(sites, metric_rows)
-    report_tables = [
-        *cohort_tables.build_cohort_tables(study, models, [*baseline_columns, *subgroup_columns]),
-        cohort_tables.build_outcome_table(study),
-        *site_tables,
-        *tables.build_event_tables(tables.AUC_LAYOUT, marked_rows, marks),
-        *tables.build_event_tables(tables.DIFFERENCE_LAYOUT, comparisons),
-        *tables.build_agreement_tables(agreement),
-        *tables.build_event_tables(tables.OPERATING_POINT_LAYOUT, operating_points),
-        *tables.build_event_tables(tables.SUBGROUP_LAYOUT, sites + subgroups),
-        *tables.build_event_tables(tables.CALIBRATION_LAYOUT, [row for row in metric_rows if row["label"] != "mean"]),
+def _build_sections(
+    analysis: Analysis,
+    results: Results,
+    options: ReportOptions,
+    label_groups: list[list[str]],
+    captions: dict[str, str],
+) -> dict[str, Sequence[Block]]:
+    """Return the report's content by heading. The first of `label_groups` is the main result."""
+    study, references, [main_labels, *other_groups] = analysis.study, options.references, label_groups
+    marked_rows = tables.mark_significance(results.metrics, results.comparisons, references, bool(study.readers))
+    comparisons = [  # with many models, only comparisons.csv has every pair
+        row
+        for row in results.comparisons
+        if len(study.scores) <= 3 or row["b"] == baseline.NAME or (row["a"] in references) != (row["b"] in references)
     ]
-    summary = text.describe_verdicts(metric_rows, comparisons, bool(baseline_columns))
-    summary += text.describe_limitations(study, models, metric_rows)
-    notation = [text.describe_intervals(analysis), *marks]
-    notes = notation + text.describe_undefined_metrics(metric_rows + operating_points)
-    methods = text.describe_methods(analysis, models, metric_rows, baseline_columns, sensitivity)
-    csv_rows = [metric_rows, comparisons, sites + subgroups, operating_points, agreement]
-    with _replace_report(out) as directory:
-        for (name, columns), rows in zip(CSV_COLUMNS.items(), csv_rows, strict=True):
-            if rows or name == "comparisons.csv":
-                write_rows(directory / name, columns, rows)
-        captions = write_figures(study, metric_rows, models, directory)
-        report = tables.render_markdown_report(summary, report_tables, notes, captions, methods)
-        write_text(directory / "report.md", report)
-        write_text(directory / "tables.tex", "\n".join(map(tables.render_latex_table, report_tables)))
 
-    # Its summary, for the terminal.
-    summary_table = tables.build_summary_table(marked_rows)
-    shown = [row for row in metric_rows if row["label"] in summary_table.rows[0]]
-    print(*map(tables.render_text_table, [summary_table, *site_tables[:1]]), sep="\n\n")
-    print(*notation, *text.describe_undefined_metrics(shown), "", *summary, "", sep="\n")
-    print(f"The whole report is {out / 'report.md'}; its figures and CSV files are beside it.")
+    def get_figures(*names: str) -> list[ReportFigure]:
+        return [ReportFigure(name, captions[name]) for name in names if name in captions]
+
+    def build_details(labels: Sequence[str]) -> list[ReportTable]:
+        build = functools.partial(tables.build_tables, labels=labels)
+        return [
+            *build(tables.DIFFERENCE_LAYOUT, comparisons),
+            *build(tables.CALIBRATION_LAYOUT, results.metrics if labels == main_labels else []),
+            *build(tables.OPERATING_POINT_LAYOUT, results.operating_points),
+            *build(tables.SUBGROUP_LAYOUT, results.subgroups),
+        ]
+
+    notes = text.describe_undefined_metrics(results.metrics + results.operating_points)
+    other_tables = [
+        tables.build_auc_tables(marked_rows, labels, references) + build_details(labels) for labels in other_groups
+    ]
+    return {
+        "Evaluation report": [
+            f"{text.describe_cohort(study, main_labels)} Research use only.",
+            *tables.build_auc_tables(marked_rows, main_labels, references),
+            *text.describe_model_notes(study, results.metrics),
+            *get_figures("forest"),
+            *text.describe_test_results(study, results.metrics, results.comparisons, main_labels, references),
+            [] if main_labels else notes,
+        ],
+        "Limitations": [text.describe_limitations(study, results.metrics)],
+        "Cohort": [
+            *cohort_tables.build_cohort_tables(study, [*options.baseline_columns, *options.subgroup_columns]),
+            cohort_tables.build_outcome_table(study),
+            *get_figures("event_counts"),
+        ],
+        "Results in detail": [*build_details(main_labels), *tables.build_agreement_tables(results.agreement)],
+        "Figures": get_figures("roc", "calibration", "decision_curve", "risk_by_outcome", "training"),
+        "Other outcomes": list(itertools.chain(*other_tables)),
+        "Methods": [
+            *methods.describe_models(study.models),
+            methods.describe_baseline(options.baseline_columns) if options.baseline_columns else "",
+            *methods.describe_statistics(analysis, results.metrics, options.sensitivity),
+        ],
+        "Notes": [notes if main_labels else []],
+    }

@@ -6,6 +6,7 @@ from collections import Counter
 import numpy as np
 
 from cohort.clinical import MIN_PATIENTS
+from cohort.follow_up import HOURS_SUFFIX
 from utils.tables import to_snake_case
 
 IDENTIFIER_TOKENS = (
@@ -19,11 +20,12 @@ SERIAL_NUMBER = r"(?<![\d.,])\d{5,}"
 
 
 def is_identifying_name(column: str) -> bool:
-    return bool(IDENTIFYING_NAME.search(to_snake_case(column)))
+    is_outcome_time = to_snake_case(column).replace("_", "").endswith(HOURS_SUFFIX.replace("_", ""))
+    return is_outcome_time or bool(IDENTIFYING_NAME.search(to_snake_case(column)))
 
 
 def is_identifying_column(column: str, cells: np.ndarray) -> bool:
-    """True for an identifying name, or if over a third of the distinct values contain a date or a long number."""
+    """Return whether the name is identifying, or over a third of the distinct values hold a date or a long number."""
     values = set(cells.tolist()) - {""}
     matching = [value for value in values if re.search(f"{DATE}|{SERIAL_NUMBER}", value, re.I)]
     return is_identifying_name(column) or len(matching) > len(values) / 3

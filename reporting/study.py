@@ -1,108 +1,36 @@
-"""Load the predictions of runs and sweeps, and join them by scan_id to each other and to the manifest."""
+"""Join the predictions of models and readers by scan_id, to each other and to the manifest."""
 
 import functools
 import itertools
-import math
-import re
 from collections import defaultdict
 from collections.abc import Container, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
-from pathlib import Path
-from typing import Any
 
 import numpy as np
+from scipy import stats
 
-from cohort import follow_up
+import metrics
+from cohort import follow_up, held_out
 from cohort.labels import TASKS
 from cohort.manifest import get_task_mask, read_scan_ids
 from cohort.predictions import PredictionTable
-from cohort.splits import FOLDS
+from reporting.runs import RunResults, RunsByModel
 from utils.cli import InputError
-from utils.run_files import read_json
-from utils.tables import Table, encode_ids, read_table, to_snake_case
+from utils.tables import Table, encode_ids, to_snake_case
 
-WINDOWED_LABEL = re.compile(r"(?P<event>.+)_((?P<hours>\d+)h|ever)")
-
-# Reasons to exclude a scan from a model's evaluation
-OVERLAP = "overlap with training"
-OUTSIDE_TASK = "outside the model's task"
-UNCHECKED = "leakage not checked"
+LEAKAGE_VALUES = (held_out.DECLARED, held_out.OVERLAP, held_out.SAME_ID, held_out.UNCHECKED, held_out.OUTSIDE_TASK)
 NO_GROUND_TRUTH = "no ground truth in the predictions"
 NOT_SHARED = "not scored by every model and reader"
 
 
-@dataclass
-class RunResults:
-    """One trained model's predictions and training records. A nested sweep has one for each outer fold."""
-
-    predictions_path: Path
-    directory: Path | None = None  # None for a predictions file without --origin
-    validation_directories: list[Path] = field(default_factory=list)  # with a val.csv: the run, or its sweep's folds
-    config: dict[str, Any] = field(default_factory=dict)
-    summary: dict[str, Any] = field(default_factory=dict)
-    sweep_config: dict[str, Any] = field(default_factory=dict)  # empty unless a sweep selected the run
-    has_external_predictions: bool = False  # True unless predictions_path is the run's test.csv
-    verified_model_count: int = 0  # how many of the run's model.pt files the external predictions name in model_id
-
-
-RunsByModel = Mapping[str, Sequence[RunResults]]
-
-
-def find_runs(arguments: Sequence[str]) -> dict[str, list[RunResults]]:
-    """Resolve each [NAME=]PATH to its runs. The default NAME is that of the file or directory."""
-    models = {}
-    for argument in arguments:
-        name, path = split_name(argument)
-        directory = path.resolve() if path.is_dir() else path.resolve().parent
-        name = name or (directory.name if path.is_dir() or path.stem in ("test", "val") else path.stem)
-        if name in models:
-            raise InputError(f"two files are named '{name}'; name them with NAME=FILE")
-        is_run_directory = (directory / "config.json").exists() or (directory / "val.csv").exists()
-        if path.is_dir() or (path.resolve().name == "test.csv" and is_run_directory):
-            models[name] = read_runs(directory)
-        else:
-            models[name] = [RunResults(path, has_external_predictions=True)]
-        for run in models[name]:
-            if path.is_dir() and not run.predictions_path.exists():
-                raise InputError(f"{run.predictions_path} is missing: {path} is not a finished run or sweep")
-    return models
-
-
-def split_name(argument: str) -> tuple[str, Path]:
-    """Split [NAME=]PATH at the first '=' that an existing path follows, since either part may contain '='."""
-    candidates = [("", Path(argument))]
-    candidates += [(argument[:i], Path(argument[i + 1 :])) for i, char in enumerate(argument) if char == "="]
-    return next(((name, path) for name, path in candidates if path.exists()), candidates[-1])
-
-
-def read_runs(directory: Path) -> list[RunResults]:
-    """`directory` is a run, a sweep, a sweep's `best`, or a nested sweep."""
-    root = directory.parent if directory.name == "best" else directory
-    config = read_json(root / "config.json")
-    if "grid" not in config:
-        return [_read_run(directory, sweep_config={})]
-    fold_count = len(config.get("outer_values") or range(FOLDS))
-    sweeps = [root / f"outer-{k}" for k in range(fold_count)] if config.get("nested") else [root]
-    return [_read_run(sweep / "best", config) for sweep in sweeps]
-
-
-def _read_run(directory: Path, sweep_config: dict[str, Any]) -> RunResults:
-    files = directory.parent.glob("folds/*/val.csv") if sweep_config else directory.glob("val.csv")
-    config, summary = read_json(directory / "config.json"), read_json(directory / "summary.json")
-    validation_directories = sorted(file.parent for file in files)
-    return RunResults(directory / "test.csv", directory, validation_directories, config, summary, sweep_config)
-
-
-def read_manifest(path: Path) -> Table:
-    try:
-        return read_table(path, ["path"])
-    except InputError:  # a table of subgroups needs no paths
-        return read_table(path, ["scan_id"])
-
-
-def get_membership_mask(values: Iterable[str], members: Container[str]) -> np.ndarray:
-    """np.isin for text. NumPy would pad every string to the longest one."""
+def get_membership_mask(values: Iterable[object], members: Container[object]) -> np.ndarray:
+    """Return np.isin for text. NumPy would pad every string to the longest one."""
     return np.array([value in members for value in values], bool)
+
+
+def find_manifest_rows(manifest: Table | None, scans: Iterable[str]) -> np.ndarray:
+    """Return the row of each scan in `manifest`, or -1."""
+    row_by_id = {} if manifest is None else {scan: row for row, scan in enumerate(read_scan_ids(manifest))}
+    return np.array([row_by_id.get(scan, -1) for scan in scans], int)
 
 
 def find_first_scans(patients: np.ndarray, hours: np.ndarray, mask: np.ndarray) -> np.ndarray:
@@ -111,71 +39,86 @@ def find_first_scans(patients: np.ndarray, hours: np.ndarray, mask: np.ndarray) 
     return rows[np.unique(patients[rows], return_index=True)[1]]
 
 
-def has_exact_times(manifest: Table, label: str) -> bool:
-    parsed = follow_up.parse_label(label)
-    return parsed is not None and label in manifest and parsed[0] + follow_up.HOURS_SUFFIX in manifest
+def get_event(label: str) -> str:
+    """Return the event of a label such as icu_24h, or "" for a label without a window."""
+    return (follow_up.parse_label(label) or [""])[0]
 
 
 def find_windows(label: str, columns: Iterable[str]) -> list[str]:
-    """The labels of the same event among `columns`, from the shortest window up to and including `label`."""
-    target = WINDOWED_LABEL.fullmatch(label)
-    if not target:
-        return [label]
-    matches = filter(None, (WINDOWED_LABEL.fullmatch(to_snake_case(column)) for column in columns))
-    hours = {match[0]: float(match["hours"] or math.inf) for match in matches if match["event"] == target["event"]}
-    shorter = [name for name in hours if hours[name] < float(target["hours"] or math.inf)]
-    return [*sorted(shorter, key=lambda name: hours[name]), label]
+    """Return the labels among `columns` that have the same event as `label`."""
+    return [to_snake_case(column) for column in columns if get_event(column) == get_event(label) != ""]
+
+
+def has_exact_times(manifest: Table, label: str) -> bool:
+    return label in manifest and get_event(label) + follow_up.HOURS_SUFFIX in manifest
+
+
+def find_observed_hours(
+    y_by_label: Mapping[str, np.ndarray], label: str, manifest: Table | None, manifest_rows: np.ndarray
+) -> tuple[np.ndarray, bool]:
+    """Return the hours until `label` became known or was censored, and whether they are midpoints of windows."""
+    hours = follow_up.infer_observed_hours(y_by_label, label)
+    if manifest is None or not has_exact_times(manifest, label) or (manifest_rows < 0).all():
+        return hours, True
+    exact_hours = follow_up.read_observed_hours(manifest, label)[manifest_rows]
+    exact_hours[np.isnan(y_by_label[label]) & ~np.isnan(manifest.read_flags(label))[manifest_rows]] = np.nan
+    return np.where(manifest_rows >= 0, exact_hours, hours), False
 
 
 class Study:
-    """Arrays with one element for each scan in any file, sorted by scan_id. NaN means unknown or not scored."""
+    """A study has arrays with one element for each scan in any file, by scan_id. NaN means unknown or not scored."""
 
-    def __init__(self, files: Mapping[str, Sequence[PredictionTable]], manifest: Table | None = None) -> None:
-        """`files` has each model's predictions: one file, or one for each outer fold."""
+    def __init__(
+        self,
+        models: RunsByModel,
+        files: Mapping[str, Sequence[PredictionTable]],
+        manifest: Table | None,
+        origin_manifest: Table | None,
+        is_declared: bool,
+    ) -> None:
+        """Join `files`: the predictions of each model and reader, with one file for each outer fold."""
         for earlier, later in itertools.combinations(files.values(), 2):
             later[0].table.check_id_spelling("scan_id", earlier[0].scans, earlier[0].table.path)
         all_files = list(itertools.chain(*files.values()))
+        self.models, self.readers = models, [name for name in files if name not in models]
+        self.manifest, self.origin_manifest, self.is_declared = manifest, origin_manifest, is_declared
+        self.origin_links: set[tuple[int, str]] = set()  # (patient index, id in origin_manifest) that share an image
         self.scan_ids = np.array(sorted({scan for file in all_files for scan in file.scans}), object)
         self._scan_indices = {scan: index for index, scan in enumerate(self.scan_ids)}
-        self.manifest = manifest
-        self.origin_manifest: Table | None = None  # of the site where external predictions' models were trained
-        self.origin_patients: set[str] = set()  # the ids that denote the same patient in both manifests
+        self.manifest_rows = find_manifest_rows(manifest, self.scan_ids)
         self.tables = [file.table for file in all_files]
 
-        # Ground truth covers the reported labels and their shorter windows, which tell when a scan was censored.
-        scored_labels = {to_snake_case(label): label for file in all_files for label in file.labels}.values()
-        self.labels = [label for label in scored_labels if any(label in table for table in self.tables)]
-        columns = {column for table in [*self.tables, manifest] if table is not None for column in table.columns}
-        self.windows = {label: find_windows(label, columns) for label in self.labels}
-        self.y_true = {window: self.make_nan_array() for windows in self.windows.values() for window in windows}
+        # Ground truth covers the scored labels and their other windows, which tell when a scan was censored.
+        self.labels = list({to_snake_case(label): label for file in all_files for label in file.labels}.values())
+        columns = sorted({name for table in [*self.tables, manifest] if table is not None for name in table.columns})
+        windows = [window for label in self.labels for window in find_windows(label, columns)]
+        self.y_true = {label: self.make_nan_array() for label in [*self.labels, *windows]}
 
         self.scores: dict[str, dict[str, np.ndarray]] = {name: {} for name in files}  # by model, then label
         self.thresholds: dict[str, dict[str, np.ndarray]] = {}  # likewise
         self.exclusions: dict[str, dict[str, np.ndarray]] = defaultdict(dict)  # masks by model, then reason
-        self.unchecked_models: set[str] = set()  # those for which predict.py could not check leakage
+        self.leakage_cells = {name: np.full(len(self.scan_ids), "", object) for name in files}
+        self.checked_models = {name for name in files if "leakage" in files[name][0].table}
         self.run_indices = {name: np.full(len(self.scan_ids), -1) for name in files}  # the run that scored it, or -1
         self._has_label_cells = np.zeros(len(self.scan_ids), bool)
         for name, model_files in files.items():
             for run_index, file in enumerate(model_files):
                 self._add_file(name, run_index, file)
-
-        self.manifest_rows = np.full(len(self.scan_ids), -1)
         if manifest is not None:
             self._join_manifest(manifest)
+        self.labels = [
+            label
+            for label in self.labels
+            if any(label in file.table for file in all_files) or not np.isnan(self.y_true[label]).all()
+        ]
+
         self.patient_ids = self.read_column("patient_id")
         self.has_patient_ids = bool((self.patient_ids != "").any())
         unique_negatives = -1 - np.arange(len(self.scan_ids))  # a scan without a patient_id is a separate group
         self.patient_indices = np.where(self.patient_ids == "", unique_negatives, encode_ids(self.patient_ids.tolist()))
-        self._exclude_withheld_scans()
-        self.observed_hours = {label: self._read_observed_hours(label) for label in self.labels}
-
-    def _read_observed_hours(self, label: str) -> tuple[np.ndarray, bool]:
-        """Return the hours until `label` became known or was censored, and whether they are midpoints of windows."""
-        hours = follow_up.infer_observed_hours({window: self.y_true[window] for window in self.windows[label]}, label)
-        if self.manifest is None or not has_exact_times(self.manifest, label):
-            return hours, True
-        exact_hours = follow_up.read_observed_hours(self.manifest, label)[self.manifest_rows]
-        return np.where(self.manifest_rows >= 0, exact_hours, hours), False
+        self.observed_hours = {
+            label: find_observed_hours(self.y_true, label, manifest, self.manifest_rows) for label in self.labels
+        }
 
     def _add_file(self, model: str, run_index: int, file: PredictionTable) -> None:
         rows = np.array([self._scan_indices[scan] for scan in file.scans], int)
@@ -183,7 +126,8 @@ class Study:
         if repeated.any():
             raise file.table.make_error(int(repeated.argmax()), "scan_id", "is scored by an earlier outer fold too")
         self.run_indices[model][rows] = run_index
-        has_ground_truth = False
+        self.leakage_cells[model][rows] = cells = _read_leakage_cells(file.table)
+        is_held_out = held_out.is_held_out(cells)  # predict.py blanks the labels of the other scans
         for label, y_true in self.y_true.items():
             if (y := file.read_ground_truth(label)) is not None:
                 differs = np.abs(y - y_true[rows]) == 1
@@ -191,46 +135,32 @@ class Study:
                     message = "differs from the ground truth in an earlier file"
                     raise file.table.make_error(int(differs.argmax()), label, message)
                 y_true[rows] = np.fmax(y, y_true[rows])  # fmax ignores NaN
-                self._has_label_cells[rows] = True
-                has_ground_truth |= not np.isnan(y).all()
+                self._has_label_cells[rows] |= is_held_out | ~np.isnan(y)
         for label in self.labels:
             if (scores := file.read_scores(label)) is not None:
                 self.scores[model].setdefault(label, self.make_nan_array())[rows] = scores
-        if "leakage" in file.table:
-            self._apply_leakage_column(model, file, has_ground_truth)
-
-    def _apply_leakage_column(self, model: str, file: PredictionTable, has_ground_truth: bool) -> None:
-        """Exclude the scans whose ground truth predict.py withheld, since another file could supply it."""
-        reasons = {"overlap": OVERLAP, "outside_task": OUTSIDE_TASK, "unchecked": UNCHECKED}
-        cells = np.array([cell.lower() for cell in file.table["leakage"]], object)
-        invalid = ~get_membership_mask(cells, {"", "na", *reasons})
-        if invalid.any():
-            message = f"must be blank or one of {', '.join(reasons)}"
-            raise file.table.make_error(int(invalid.argmax()), "leakage", message)
-        if "unchecked" in cells:
-            self.unchecked_models.add(model)
-        if has_ground_truth:  # for unchecked scans, predict.py writes it only under --split test
-            del reasons["unchecked"]
-        for value, reason in reasons.items():
-            scans = set(itertools.compress(file.scans, cells == value))
-            self.exclude_scans(model, get_membership_mask(self.scan_ids, scans), reason)
 
     def _join_manifest(self, manifest: Table) -> None:
-        row_by_id = {scan: row for row, scan in enumerate(read_scan_ids(manifest))}
+        """Check the manifest's ground truth, and copy it to the checked or declared scans for which no file has any."""
         for table in self.tables:
-            table.check_id_spelling("scan_id", row_by_id, manifest.path)
-        self.manifest_rows = np.array([row_by_id.get(scan, -1) for scan in self.scan_ids], int)
+            table.check_id_spelling("scan_id", read_scan_ids(manifest), manifest.path)
         if (self.manifest_rows < 0).all():
             raise InputError(f"--data {manifest.path}: it has none of the scored scans; pass their manifest")
-        for label, y_true in self.y_true.items():
-            if label in manifest:
-                y = self._read_manifest_label(label)
-                differs = (self.manifest_rows >= 0) & ~np.isnan(y_true) & (y != y_true)
-                if differs.any():
-                    message = "differs from the predictions' ground truth; pass the manifest that they were made from"
-                    raise manifest.make_error(self.manifest_rows[differs][0], label, message)
-                if not any(label in table for table in self.tables):
-                    y_true[:] = y
+        may_copy = np.full(len(self.scan_ids), self.is_declared)
+        for model in self.checked_models:
+            may_copy |= (self.run_indices[model] >= 0) & held_out.is_held_out(self.leakage_cells[model])
+        may_copy &= ~self._has_label_cells & (self.manifest_rows >= 0)
+        for label in [label for label in self.y_true if label in manifest]:
+            y, y_true = self._read_manifest_label(label), self.y_true[label]
+            differs = (self.manifest_rows >= 0) & ~np.isnan(y_true) & (y != y_true)
+            if differs.any():
+                message = "differs from the predictions' ground truth; pass the manifest that they were made from"
+                raise manifest.make_error(self.manifest_rows[differs][0], label, message)
+            task = {"": "findings", "oxygen": "orp"}.get(get_event(label), "mip" if "mip" in manifest else "sip")
+            is_copied = may_copy & get_task_mask(manifest, task)[self.manifest_rows] if may_copy.any() else may_copy
+            self._has_label_cells |= is_copied
+            is_only_in_manifest = label not in self.labels and not any(label in table for table in self.tables)
+            np.copyto(y_true, y, where=is_copied | is_only_in_manifest)
         self.tables.append(manifest)
 
     def _read_manifest_label(self, label: str) -> np.ndarray:
@@ -239,12 +169,12 @@ class Study:
         y = self.manifest.read_flags(label, uncertain=np.nan)
         return np.where(self.manifest_rows >= 0, y[self.manifest_rows], np.nan)
 
-    def _exclude_withheld_scans(self) -> None:
-        """A blank label counts as censored, unless no file has label cells for the scan or the manifest knows it."""
+    def exclude_withheld_scans(self) -> None:
+        """Exclude scans with only blank labels, if no file has label cells for them or the manifest knows a label."""
         unlabelled = ~self.get_labelled_mask()
-        known_in_manifest = np.any([~np.isnan(self._read_manifest_label(label)) for label in self.labels], 0)
+        known_in_manifest = self._get_any_known(map(self._read_manifest_label, self.labels))
         for model in self.scores:
-            withheld = self.get_scored_mask(model) & unlabelled & known_in_manifest
+            withheld = self.get_scored_mask(model) & unlabelled & known_in_manifest & self._has_label_cells
             has_withheld_scan = np.isin(self.patient_indices, self.patient_indices[withheld])
             self.exclude_scans(model, unlabelled & (has_withheld_scan | ~self._has_label_cells), NO_GROUND_TRUTH)
 
@@ -255,6 +185,20 @@ class Study:
             self.exclusions[model][reason] = mask | self.exclusions[model].get(reason, False)
             for scores in self.scores[model].values():
                 scores[mask] = np.nan
+
+    def add_reader_average(self) -> None:
+        """Add the paper's "A + B": the mean of probabilities, or else of ranks, since readers' scales may differ."""
+        name = " + ".join(self.readers)
+        self.run_indices[name] = np.min([self.run_indices[reader] for reader in self.readers], 0)
+        self.scores[name] = {label: self.make_nan_array() for label in self.get_labels(*self.readers)}
+        for label, average in self.scores[name].items():
+            mask, ratings = self.get_ratings(label)
+            average[mask] = (ratings if metrics.are_probabilities(ratings) else stats.rankdata(ratings, axis=0)).mean(1)
+
+    def get_ratings(self, label: str) -> tuple[np.ndarray, np.ndarray]:
+        """Return the mask of the scans that all readers scored for `label`, and their scores as [scans, readers]."""
+        mask = self.get_label_mask(label, *self.readers)
+        return mask, np.column_stack([self.scores[reader][label][mask] for reader in self.readers])
 
     def restrict_to_shared_scans(self) -> None:
         """For each label, keep the scans that every model of that label scored."""
@@ -274,30 +218,30 @@ class Study:
         return np.full(len(self.scan_ids), np.nan)
 
     def get_labels(self, *models: str) -> list[str]:
-        """The reported labels that all of `models` score."""
+        """Return the reported labels that all of `models` score."""
         return [label for label in self.labels if all(label in self.scores[model] for model in models)]
 
     def get_labelled_mask(self) -> np.ndarray:
-        """Scans with ground truth for at least one reported label."""
+        """Return the mask of the scans with ground truth for at least one reported label."""
         return self._get_any_known([self.y_true[label] for label in self.labels])
 
     def get_scored_mask(self, model: str) -> np.ndarray:
-        """Scans that `model` scored and that are not excluded, censored ones included."""
+        """Return the mask of the scans that `model` scored and that are not excluded, censored ones included."""
         return self._get_any_known(self.scores[model].values())
 
     def get_evaluated_mask(self, model: str) -> np.ndarray:
-        """Scored scans that have ground truth for at least one of the model's labels."""
+        """Return the mask of the scored scans with ground truth for at least one of the model's labels."""
         return self.get_scored_mask(model) & self._get_any_known(self.y_true[label] for label in self.get_labels(model))
 
     def _get_any_known(self, columns: Iterable[np.ndarray]) -> np.ndarray:
-        return np.logical_or.reduce(~np.isnan([self.make_nan_array(), *columns]))
+        return ~functools.reduce(np.logical_and, map(np.isnan, columns), np.ones(len(self.scan_ids), bool))
 
     def get_label_mask(self, label: str, *models: str) -> np.ndarray:
-        """Scans with a score for `label` from each of `models`, censored ones included."""
+        """Return the mask of the scans with a score for `label` from each of `models`, censored ones included."""
         return np.logical_and.reduce(~np.isnan([self.scores[model][label] for model in models]))
 
     def get_folds(self, mask: np.ndarray) -> np.ndarray:
-        """A fold index for each scan in `mask`, from the outer folds of every nested sweep that scored all of them.
+        """Return a fold index for each scan in `mask`, from every nested sweep that scored all of them.
 
         It depends only on the scans, so the AUCs of any two models on the same scans use the same pairs.
         """
@@ -306,6 +250,14 @@ class Study:
             if run_indices.max() > 0 and (run_indices[mask] >= 0).all():
                 folds = np.unique(folds * (run_indices.max() + 1) + run_indices[mask], return_inverse=True)[1]
         return folds.astype(np.int16)  # each label's sample keeps a copy
+
+    def split_by_site(self, mask: np.ndarray) -> list[np.ndarray]:
+        """Return the part of `mask` at each site, if a sweep with --outer-column scored all of it at several sites."""
+        for model, [run, *_] in self.models.items():
+            sites = self.run_indices[model]
+            if run.sweep_config.get("outer_column") and len(values := np.unique(sites[mask])) > 1 and values[0] >= 0:
+                return [mask & (sites == site) for site in values]
+        return []
 
     def select_first_scans(self, mask: np.ndarray) -> np.ndarray:
         """Restrict `mask` to each patient's earliest scan; without times, to the one that is listed first."""
@@ -327,16 +279,16 @@ class Study:
 
     @functools.cached_property
     def order_unknown(self) -> np.ndarray:
-        """Scans that may have been taken after their event, because a yes/no outcome has no time."""
+        """Return the mask of the scans that may follow their event, because a yes/no outcome has no time."""
         return get_membership_mask(self.read_column("order_unknown"), {"1", "1.0"})
 
     def is_untimed(self, label: str) -> bool:
-        """Whether `label` is a yes/no outcome: it has no window, and nothing places its events after the scans."""
-        match = WINDOWED_LABEL.fullmatch(label)
-        if match and match["hours"]:
+        """Return whether `label` is a yes/no outcome: nothing shows that its events follow the scans."""
+        if get_event(label) and not label.endswith("_ever"):
             return False
         is_positive = self.y_true[label] == 1
-        has_times = any(np.isfinite(self.y_true[window][is_positive]).any() for window in self.windows[label][:-1])
+        windows = [window for window in find_windows(label, self.y_true) if window != label]
+        has_times = any(np.isfinite(self.y_true[window][is_positive]).any() for window in windows)
         return bool(self.order_unknown.any() or (is_positive.any() and not has_times))
 
     def read_column(self, name: str) -> np.ndarray:
@@ -355,7 +307,7 @@ class Study:
         return np.isin(np.arange(len(self.manifest)), self.manifest_rows[mask])
 
     def infer_task(self, model: str, run: RunResults) -> str:
-        """The run's task. For a file without a run, the narrowest task that contains its evaluated scans, or ""."""
+        """Return the run's task or, for a file without a run, the narrowest task with its evaluated scans, or ""."""
         if run.config.get("script") in ("finetune_single", "train_mip"):
             return run.config.get("task") or "mip"
         assert self.manifest is not None
@@ -364,8 +316,13 @@ class Study:
         candidates = [task for task in TASKS if task in self.manifest and (task == "orp") == is_oxygen]
         return next((task for task in candidates if get_task_mask(self.manifest, task)[evaluated].all()), "")
 
-    def get_held_out_patients(self, run: RunResults, mask: np.ndarray) -> set[str]:
-        """The patients of the scans in `mask`, by their ids at the training site. No fit or threshold may use them."""
-        patients = set(self.patient_ids[mask])
-        is_other_manifest = run.has_external_predictions and self.origin_manifest is not None
-        return patients & self.origin_patients if is_other_manifest else patients
+
+def _read_leakage_cells(table: Table) -> np.ndarray:
+    """Return each scan's leakage status. Version 0.3.0 of predict.py wrote model_id alone where it made no check."""
+    if "leakage" not in table:
+        return np.full(len(table), held_out.UNCHECKED if "model_id" in table else held_out.CLEARED, object)
+    cells = np.array([held_out.CLEARED if cell.lower() == "na" else cell.lower() for cell in table["leakage"]], object)
+    invalid = ~get_membership_mask(cells, {held_out.CLEARED, *LEAKAGE_VALUES})
+    if invalid.any():
+        raise table.make_error(int(invalid.argmax()), "leakage", f"must be blank or one of {', '.join(LEAKAGE_VALUES)}")
+    return cells

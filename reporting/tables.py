@@ -1,37 +1,17 @@
-"""Lay out results as tables, and render tables as plain text, Markdown and LaTeX with user-supplied text escaped."""
+"""Lay out results as the paper does: a table for each event, with a column for each window."""
 
 import math
 import re
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
+from cohort.follow_up import parse_label
 from reporting.analysis import SIGNIFICANCE_LEVEL, Row
-from reporting.study import WINDOWED_LABEL
+from reporting.render import BoldText, ReportTable
+from reporting.study import get_event
 
-INDENT = "  "  # a cell with this prefix is indented under the row above it
-
-
-class ReportTable(NamedTuple):
-    title: str
-    caption: str
-    rows: list[list[str]]  # the first is the header
-    is_text: bool = False  # two left-aligned columns that wrap
-
-
-class BoldText(str):
-    pass
-
-
-# Results, in the paper's layout: a table for each event, with a column for each window
-
-EVENT_TITLES = {
-    "any": "Any Adverse Event",
-    "icu": "ICU",
-    "intubation": "Intubation",
-    "mortality": "Mortality",
-    "oxygen": "O2 > 6L Requirement",
-}
+EVENT_TITLES = {"any": "Any Adverse Event", "icu": "ICU", "oxygen": "O2 > 6L Requirement"}
 MAX_LABEL_COLUMNS = 5
 
 
@@ -45,12 +25,13 @@ def _make_interval_format(name: str) -> str:
     return f"{{{name}}} ({{{name}_low}}, {{{name}_high}})"
 
 
-AUC_FORMATS = {
-    "  95% CI": "({low}, {high})",
+COUNT_FORMATS = {
     "  events / scans": "{positives} / {scans}",
     "  censored scans": "{censored}",
-    "  first scans only": _make_interval_format("first_scan_auc"),
+    "  scans with an unknown outcome": "{unknown}",
 }
+SHARED_HEADINGS = [*COUNT_FORMATS, "  shared scans"]  # such a row is shown once if it is the same for every result
+AUC_FORMATS = {"  first scans only": _make_interval_format("first_scan_auc"), **COUNT_FORMATS}
 CALIBRATION_FORMATS = {
     "  O/E ratio": _make_interval_format("observed_expected"),
     "  intercept": _make_interval_format("calibration_intercept"),
@@ -61,21 +42,13 @@ CALIBRATION_KEY = (
 )
 AUC_LAYOUT = Layout(
     "AUC",
-    "Area under the ROC curve, with its 95% confidence interval (CI). Events and scans count those with a known label.",
-    {"{model}": "{auc}{star}", **AUC_FORMATS},
+    "Area under the ROC curve (95% confidence interval).",
+    {"{model}": "{auc}{star} ({low}, {high})"} | AUC_FORMATS,
 )
 DIFFERENCE_LAYOUT = Layout(
     "Difference in AUC",
-    "Paired differences on the scans that both models scored. Stars and verdicts use the t-test's p, Holm-adjusted "
-    "over labels. The smallest detectable difference is for 80% power at an unadjusted 5% level.",
-    {
-        "{a} minus {b}": "{difference}",
-        "  95% CI": "({low}, {high})",
-        "  p: t-test, Holm-adjusted": "{p_value}, {p_holm}",
-        "  p: bootstrap, DeLong": "{p_bootstrap}, {p_delong}",
-        "  smallest detectable": "{detectable_difference}",
-        "  shared scans": "{scans}",
-    },
+    "Paired differences (95% CI) on the scans that both models scored. The p-value is Holm-adjusted over labels.",
+    {"{a} minus {b}": "{difference} ({low}, {high})", "  p": "{p_holm}", "  shared scans": "{scans}"},
 )
 OPERATING_POINT_LAYOUT = Layout(
     "Operating Points",
@@ -91,51 +64,49 @@ OPERATING_POINT_LAYOUT = Layout(
 )
 SUBGROUP_LAYOUT = Layout(
     "Subgroup AUC and Calibration",
-    f"AUC and calibration (95% CI) within each subgroup. {CALIBRATION_KEY}",
-    {"{model}, {column} = {value}": "{auc}", **AUC_FORMATS, **CALIBRATION_FORMATS},
+    f"AUC and calibration (95% CI) within each subgroup or held-out site. {CALIBRATION_KEY}",
+    {"{model}, {column} = {value}": "{auc} ({low}, {high})", **AUC_FORMATS, **CALIBRATION_FORMATS},
 )
 CALIBRATION_LAYOUT = Layout(
     "Precision and Calibration",
     f"Estimates (95% CI). AUPRC is the average precision. {CALIBRATION_KEY}",
-    {
-        "{model}: AUC (DeLong)": "{auc} ({delong_low}, {delong_high})",
-        "  p against chance: raw, Holm": "{p_chance}, {p_chance_holm}",
-        "  patients: event / all": "{event_patients} / {patients}",
-        "  AUPRC": "{auprc}",
-        "  Brier score": _make_interval_format("brier"),
-        **CALIBRATION_FORMATS,
-    },
+    {"{model}: AUPRC": "{auprc}", "  Brier score": _make_interval_format("brier"), **CALIBRATION_FORMATS},
 )
 
-# These tables have a row for each result, and are given as {column heading: format of its cells}.
-SITE_COLUMNS = {
-    "": "{model}, {value}",
-    "events / scans": "{positives} / {scans}",
-    "AUC": "{auc} ({low}, {high})",
-    **{heading.strip(): cell_format for heading, cell_format in CALIBRATION_FORMATS.items()},
-}
-AGREEMENT_COLUMNS = {
-    "label": "{label}",
-    "readers": "{readers}",
-    "scans": "{scans}",
-    "ICC of scores": _make_interval_format("icc"),
-    "ICC of ranks": _make_interval_format("rank_icc"),
-}
+
+def format_event(event: str) -> str:
+    return EVENT_TITLES.get(event, event.replace("_", " ").capitalize())
+
+
+def format_window(label: str) -> str:
+    if not (parsed := parse_label(label)):
+        return label
+    return "ever" if parsed[1] == math.inf else f"{parsed[1]:g} hours"
 
 
 def format_label(label: str) -> str:
-    match = WINDOWED_LABEL.fullmatch(label)
-    if not match:
+    if not get_event(label):
         return label.replace("_", " ")
-    event = EVENT_TITLES.get(match["event"], match["event"].replace("_", " "))
-    return f"{event} within {match['hours']} hours" if match["hours"] else f"{event} at any time"
+    period = "at any time" if format_window(label) == "ever" else f"within {format_window(label)}"
+    return f"{format_event(get_event(label))} {period}"
 
 
-def select_main_labels(metric_rows: Sequence[Row], count: int) -> list[str]:
-    """The labels for the terminal and the figures: those with an AUC, if there are any, with `any_*` first."""
-    defined = [row for row in metric_rows if not math.isnan(row["auc"])] or metric_rows
-    labels = dict.fromkeys(row["label"] for row in defined if row["label"] != "mean")
-    return sorted(labels, key=lambda label: not label.startswith("any_"))[:count]
+def group_labels(metric_rows: Sequence[Row]) -> list[list[str]]:
+    """Return the columns of each table: labels with an AUC, by event. The first group is the main result."""
+    rows_by_event = defaultdict(list)
+    for row in metric_rows:
+        if row["label"] != "mean" and not math.isnan(row["auc"]):
+            rows_by_event[get_event(row["label"])].append(row)
+    results = {str([(row["positives"], round(row["auc"], 3)) for row in rows]) for rows in rows_by_event.values()}
+    if len(rows_by_event) == 2 and len(results) == 1:  # `any` only repeats the one recorded event
+        rows_by_event.pop("any", None)
+    groups = []
+    for event in sorted(rows_by_event, key=lambda event: event != "any"):
+        labels = list(dict.fromkeys(row["label"] for row in rows_by_event[event]))
+        groups += [labels[start : start + MAX_LABEL_COLUMNS] for start in range(0, len(labels), MAX_LABEL_COLUMNS)]
+    if groups and any(row["label"] == "mean" for row in metric_rows):
+        groups[0].append("mean")
+    return groups
 
 
 def mark_significance(
@@ -156,60 +127,40 @@ def mark_significance(
     return marked_rows
 
 
-def build_summary_table(metric_rows: Sequence[Row]) -> ReportTable:
-    mean = ["mean"] if any(row["label"] == "mean" for row in metric_rows) else []
-    labels = select_main_labels(metric_rows, MAX_LABEL_COLUMNS - len(mean)) + mean
-    return ReportTable("AUC", "", _apply_layout(AUC_LAYOUT, metric_rows, {label: label for label in labels}))
+def build_auc_tables(marked_rows: Sequence[Row], labels: Sequence[str], references: Sequence[str]) -> list[ReportTable]:
+    """Return the table of AUCs, whose caption explains only the marks that it has."""
+    rows, caption = [row for row in marked_rows if row["label"] in labels], AUC_LAYOUT.caption
+    if any(row["star"] for row in rows):
+        versus = references[0] if len(references) == 1 else f"the best of {', '.join(references)}"
+        caption += f" A star: above {versus} on shared scans (paired p < 0.05, Holm-adjusted over labels)."
+    if any(row["bold"] for row in rows):
+        caption += " Bold: the interval lies above every other AUC."
+    return build_tables(AUC_LAYOUT._replace(caption=caption), rows, labels)
 
 
-def build_event_tables(layout: Layout, rows: Sequence[Row], footnotes: Sequence[str] = ()) -> list[ReportTable]:
-    """One table for each event. Labels without a window share tables of MAX_LABEL_COLUMNS columns."""
-    headings_by_event: dict[str, dict[str, str]] = defaultdict(dict)
-    for label in dict.fromkeys(row["label"] for row in rows):
-        if match := WINDOWED_LABEL.fullmatch(label):
-            headings_by_event[match["event"]][label] = f"{match['hours']} hours" if match["hours"] else "ever"
-        else:
-            headings_by_event[""][label] = label
-    tables = []
-    for event in sorted(headings_by_event, key=lambda event: event != "any"):
-        title = f"{layout.title} of {EVENT_TITLES.get(event, event)} Prediction" if event else layout.title
-        headings = list(headings_by_event[event].items())
-        for start in range(0, len(headings), MAX_LABEL_COLUMNS):
-            cells = _apply_layout(layout, rows, dict(headings[start : start + MAX_LABEL_COLUMNS]))
-            tables.append(ReportTable(title, " ".join([layout.caption, *footnotes]), cells))
-    return tables
+def build_tables(layout: Layout, rows: Sequence[Row], labels: Sequence[str]) -> list[ReportTable]:
+    """Return the table of `rows` for `labels`, without its empty rows and columns; no table if it has no result."""
+    cells: dict[tuple[str, str], dict[str, str]] = defaultdict(dict)  # by (result's heading, row heading), then label
+    for row in (row for row in rows if row["label"] in labels):
+        headings = _format_cells(list(layout.formats), row)
+        for heading, cell in zip(headings, _format_cells(list(layout.formats.values()), row), strict=True):
+            is_bold = row.get("bold") and heading == headings[0]
+            cells[headings[0], heading][row["label"]] = BoldText(cell) if is_bold else cell
+    results = {result: by_label for (result, heading), by_label in cells.items() if heading == result}
+    columns = [label for label in labels if any(by_label.get(label) for by_label in results.values())]
+    lines = {key: [by_label.get(label, "") for label in columns] for key, by_label in cells.items()}
+    lines = {key: line for key, line in lines.items() if any(lines[key[0], key[0]])}
 
-
-def _apply_layout(layout: Layout, rows: Sequence[Row], headings: Mapping[str, str]) -> list[list[str]]:
-    """Format `rows` as table cells. `headings` maps each label to its column heading."""
-    cells: dict[tuple[str, str], dict[str, str]] = defaultdict(dict)  # by (first row heading, row heading), then label
-    for row in rows:
-        if row["label"] in headings:
-            row_headings = _format_cells(list(layout.formats), row)
-            for heading, cell in zip(row_headings, _format_cells(list(layout.formats.values()), row), strict=True):
-                is_bold = row.get("bold") and heading == row_headings[0]
-                cells[row_headings[0], heading][row["label"]] = BoldText(cell) if is_bold else cell
-    table = [["", *headings.values()]]
-    for (first_heading, heading), by_label in cells.items():
-        if heading == first_heading or set(by_label.values()) - {"", "-", "0"}:  # omit empty detail rows
-            table.append([heading, *(by_label.get(label, "") for label in headings)])
-    return table
-
-
-def build_site_tables(site_rows: Sequence[Row], metric_rows: Sequence[Row]) -> list[ReportTable]:
-    """For each main label, the results of each outer fold of a sweep with --outer-column, below those of all folds."""
-    tables = []
-    for column in dict.fromkeys(row["column"] for row in site_rows):
-        for label in select_main_labels(metric_rows, MAX_LABEL_COLUMNS):
-            table = [list(SITE_COLUMNS)]
-            for total in (row for row in metric_rows if row["label"] == label):
-                key = (column, total["model"], label)
-                sites = [row for row in site_rows if (row["column"], row["model"], row["label"]) == key]
-                for row in [total | {"value": "(all)"}, *sites]:
-                    table.append(_format_cells(list(SITE_COLUMNS.values()), row))
-            caption = f"Estimates (95% CI) over all values of {column}, and for each held-out value. {CALIBRATION_KEY}"
-            tables.append(ReportTable(f"Results by {column}: {format_label(label)}", caption, table))
-    return tables
+    footer = []
+    for shared_heading in SHARED_HEADINGS:
+        shared_lines = {tuple(line) for (_, heading), line in lines.items() if heading == shared_heading}
+        if len(shared_lines) == 1:
+            lines = {key: line for key, line in lines.items() if key[1] != shared_heading}
+            footer.append([shared_heading.strip().capitalize(), *shared_lines.pop()])
+    body = [row for row in [[key[1], *line] for key, line in lines.items()] + footer if set(row[1:]) - {"", "0"}]
+    event = get_event(labels[0]) if labels else ""
+    title = f"{layout.title} of {format_event(event)} Prediction" if event else layout.title
+    return [ReportTable(title, layout.caption, [["", *map(format_window, columns)], *body])] if body else []
 
 
 def build_agreement_tables(rows: Sequence[Row]) -> list[ReportTable]:
@@ -217,13 +168,19 @@ def build_agreement_tables(rows: Sequence[Row]) -> list[ReportTable]:
         "Intraclass correlation (ICC(2,1): absolute agreement of single readers), with a 95% bootstrap CI. The ICC of "
         "scores assumes one scale for all readers; the ICC of each reader's ranks does not."
     )
-    body = [_format_cells(list(AGREEMENT_COLUMNS.values()), row) for row in rows]
-    return [ReportTable("Agreement Between Readers", caption, [list(AGREEMENT_COLUMNS), *body])] if rows else []
+    header = ["label", "readers", "scans", "ICC of scores", "ICC of ranks"]
+    formats = ["{label}", "{readers}", "{scans}", _make_interval_format("icc"), _make_interval_format("rank_icc")]
+    body = [_format_cells(formats, row) for row in rows if not math.isnan(row["icc"])]
+    return [ReportTable("Agreement Between Readers", caption, [header, *body])] if body else []
 
 
 def _format_cells(formats: Sequence[str], row: Row) -> list[str]:
-    values = defaultdict(lambda: "-", {name: _format_value(name, value) for name, value in row.items()})
-    return [re.sub(r" ?\(-, -\)$", "", cell_format.format_map(values)) for cell_format in formats]
+    """Fill `formats` from `row`. A cell is blank if its first value is undefined, and omits undefined limits."""
+    values = defaultdict(str, {name: _format_value(name, value) for name, value in row.items()})
+    cells = [cell_format.format_map(values).removesuffix(" (, )") for cell_format in formats]
+    return [
+        cell if values[re.split("[{}]", text + "{label}")[1]] else "" for cell, text in zip(cells, formats, strict=True)
+    ]
 
 
 def _format_value(name: str, value: object) -> str:
@@ -232,74 +189,7 @@ def _format_value(name: str, value: object) -> str:
     if isinstance(value, int):
         return f"{value:,}"
     if not isinstance(value, float) or math.isnan(value):
-        return "-"
+        return ""
     if name.startswith("p_") and value < 0.001:
         return "<0.001"
     return f"{value:+.3f}" if name == "difference" else f"{value:.3f}"
-
-
-# Rendering
-
-MARKDOWN_SPECIAL = re.compile(r"[\\`*\[\]<>|$~&!#]|(?<![^\W_])_|_(?![^\W_])")  # an _ inside a word needs no escape
-LATEX_ESCAPES = {char: "\\" + char for char in "&%$#_{}"}
-LATEX_ESCAPES |= {"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}", "|": r"\textbar{}"}
-LATEX_ESCAPES |= {"<": r"\textless{}", ">": r"\textgreater{}", "[": "{[}", "*": "{*}"}
-
-
-def render_text_table(table: ReportTable) -> str:
-    rows = [[" ".join(cell.splitlines()) for cell in row] for row in table.rows]
-    heading_width, *widths = (max(map(len, column)) for column in zip(*rows, strict=True))
-    lines = []
-    for heading, *cells in rows:
-        centred = [cell.center(width) for cell, width in zip(cells, widths, strict=True)]
-        lines.append("  ".join([heading.ljust(heading_width), *centred]).rstrip())
-    separator = "-" * (heading_width + sum(widths) + 2 * len(widths))
-    return "\n".join([table.title, lines[0], separator, *lines[1:]])
-
-
-def escape_markdown(text: str) -> str:
-    escaped = MARKDOWN_SPECIAL.sub(r"\\\g<0>", " ".join(text.split()))
-    if isinstance(text, BoldText):
-        return f"**{escaped}**"
-    return f"&emsp;{escaped}" if text.startswith(INDENT) else escaped
-
-
-def render_markdown_table(table: ReportTable, number: int) -> str:
-    header, *body = ("| " + " | ".join(map(escape_markdown, row)) + " |" for row in table.rows)
-    alignment = "|---|---|" if table.is_text else "|---|" + ":-:|" * (len(table.rows[0]) - 1)
-    caption = f"Table {number}. {escape_markdown(table.caption)}"
-    return "\n".join([f"## {escape_markdown(table.title)}", "", caption, "", header, alignment, *body])
-
-
-def render_markdown_report(
-    summary: Sequence[str],
-    tables: Sequence[ReportTable],
-    notes: Sequence[str],
-    figures: Mapping[str, str],
-    methods: Sequence[str],
-) -> str:
-    """`figures` maps each figure's name to its caption."""
-    parts = ["# Evaluation report", "Research use only.", *map(escape_markdown, summary)]
-    parts += [render_markdown_table(table, number) for number, table in enumerate(tables, 1)]
-    parts += ["## Notes", *map(escape_markdown, notes)]
-    if figures:
-        parts.append("## Figures")
-    for number, (name, caption) in enumerate(figures.items(), 1):
-        parts += [f"![{name}]({name}.png)", f"Figure {number}. {escape_markdown(caption)}"]
-    return "\n\n".join([*parts, "## Methods", *map(escape_markdown, methods)]) + "\n"
-
-
-def escape_latex(text: str) -> str:
-    escaped = "".join(LATEX_ESCAPES.get(char, char) for char in " ".join(text.split()))
-    if isinstance(text, BoldText):
-        return rf"\textbf{{{escaped}}}"
-    return rf"\quad {escaped}" if text.startswith(INDENT) else escaped
-
-
-def render_latex_table(table: ReportTable) -> str:
-    header, *body = (" & ".join(map(escape_latex, row)) + r" \\" for row in table.rows)
-    alignment = r"p{0.3\linewidth}p{0.6\linewidth}" if table.is_text else "l" + "c" * (len(table.rows[0]) - 1)
-    caption = escape_latex(f"{table.title}. {table.caption}")
-    preamble = [r"\begin{table}", r"\centering\small", rf"\caption{{{caption}}}"]
-    preamble += [rf"\begin{{tabular}}{{{alignment}}}", r"\hline", header, r"\hline"]
-    return "\n".join([*preamble, *body, r"\hline", r"\end{tabular}", r"\end{table}", ""])

@@ -67,7 +67,7 @@ def test_integer_weights_equal_repeated_scans(data):
     for compute in (
         metrics.compute_delong_interval,
         metrics.compute_calibration,
-        lambda sample: metrics.compute_net_benefit(sample, thresholds),
+        lambda sample: metrics.compute_net_benefit(sample, thresholds, 0.3),
         lambda sample: metrics.estimate_proportion(sample, sample.scores > 0.6, sample.y).value,
     ):
         np.testing.assert_allclose(compute(weighted), compute(repeated), rtol=1e-6)
@@ -83,7 +83,7 @@ def test_nested_intervals_cover_the_true_auc_of_models_refitted_on_noise():
 
 @pytest.mark.parametrize("event_count, flagged_fraction", [(2, None), (3, 0.3), (6, 0.8)])
 def test_p_values_keep_their_level_with_few_events(event_count, flagged_fraction):
-    """Also for yes/no scores, which a few events can all share by chance."""
+    """The level also holds for yes/no scores, which a few events can all share by chance."""
     rng, y, p_values = np.random.default_rng(0), np.arange(100) < event_count, []
     constant = metrics.bootstrap_auc(Sample(y, np.zeros(100)), 200)
     for scores in rng.random((200, 100)):
@@ -145,7 +145,7 @@ def test_midpoints_give_the_actuarial_estimate():
     "seed, expected", list(enumerate([0.87086353852, 0.76777563959, 0.88314706779, 0.83140503622]))
 )
 def test_weighted_auc_matches_scikit_survival(seed, expected):
-    """`expected` is from cumulative_dynamic_auc(outcomes, outcomes, scores, 96) of scikit-survival 0.28.0."""
+    """The value `expected` is from cumulative_dynamic_auc(outcomes, outcomes, scores, 96) of scikit-survival 0.28.0."""
     scores, event_hours, end_hours = simulate_follow_up(seed)
     y, hours = intervals.censor_outcomes(event_hours, end_hours)
     known = ~np.isnan(y)
@@ -192,7 +192,7 @@ def test_regularized_recalibration_is_finite_and_keeps_the_ranking(y, is_slope_f
         assert (slope > 0.05 if is_slope_fitted and scale <= 1 else slope == 0.05) if has_slope else slope == 1
 
 
-def test_intervals_cover_the_true_auc_with_censoring_inside_a_window():
+def test_intervals_cover_the_true_auc_with_censoring_that_depends_on_the_score():
     rng = np.random.default_rng(0)
     trials = [intervals.run_censoring_trial(rng, earliest=36, latest=36) for _ in range(30)]
     assert sum(trial["AUC covered"] for trial in trials) >= 27 and sum(trial["Beats chance"] for trial in trials) <= 2
@@ -232,10 +232,32 @@ def test_calibration_curve_follows_a_nonlinear_miscalibration():
 
     rng = np.random.default_rng(0)
     risks = special.expit(rng.normal(-1, 1, 20_000))
-    predicted, observed = metrics.compute_calibration_curve(
+    predicted, observed, low, high = metrics.compute_calibration_curve(
         Sample(rng.random(20_000) < compute_true_risks(risks), risks)
     )
     assert observed == pytest.approx(compute_true_risks(predicted), abs=0.025)
+    assert np.mean((low < compute_true_risks(predicted)) & (compute_true_risks(predicted) < high)) > 0.8
+
+
+def test_calibration_band_has_the_spread_of_curves_from_new_cohorts():
+    rng, risks = np.random.default_rng(0), np.linspace(0.1, 0.7, 150)
+    samples = [Sample(y.repeat(2), risks.repeat(2), np.arange(150).repeat(2)) for y in rng.random((150, 150)) < risks]
+    _, rates, lows, highs = special.logit([metrics.compute_calibration_curve(sample) for sample in samples]).swapaxes(
+        0, 1
+    )
+    assert np.mean(highs - lows, 0) / 2 == pytest.approx(1.96 * rates.std(0), rel=0.2)
+
+
+def test_random_effects_mean_matches_metafor():
+    """The expected values are from rma(yi, sei = sei, method = "REML", test = "knha") of metafor 4.8.0."""
+    values, errors = np.array([1.73, 0.31, 0.52, 0.38, 0.45]), np.array([0.07, 0.15, 0.14, 0.2, 0.16])
+    interval, p_value, _ = metrics.estimate_random_effects_mean(values, errors)
+    assert [*interval, p_value] == pytest.approx([0.69106965, -0.05801776, 1.44015706, 0.0625449], abs=1e-5)
+
+
+def test_equal_sites_have_at_least_the_interval_of_one_pooled_site():
+    interval, _, _ = metrics.estimate_random_effects_mean(np.ones(4), np.full(4, 0.2))
+    assert interval == pytest.approx([1, 1 - 0.196, 1 + 0.196], abs=1e-4)
 
 
 @pytest.mark.parametrize("successes, scans", [(0, 5), (5, 5), (3, 10), (81, 263)])
@@ -324,7 +346,7 @@ def test_against_proc_and_rms(real_data):
         assert brier == pytest.approx(expected["brier"], **exact)
         assert [intercept, slope] == pytest.approx([expected["calibration_in_the_large"], expected["slope"]], abs=1e-5)
         for point in expected["net_benefit_by_formula"]:
-            actual = metrics.compute_net_benefit(samples[name], np.array([point["threshold"]]))
+            actual = metrics.compute_net_benefit(samples[name], np.array([point["threshold"]]), samples[name].y.mean())
             assert actual == pytest.approx([point["model"]], **exact)
 
 

@@ -101,3 +101,7 @@ def write_nested_sweep(directory, rows):
     config = json.loads((directory / "outer-0/config.json").read_text())
     (directory / "config.json").write_text(json.dumps(config | dict(nested=True)))
     return directory
+
+
+def write_predictions(path, rows, **columns):
+    return write_rows(path, [row | columns for row in make_predictions(rows)])

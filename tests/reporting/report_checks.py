@@ -3,7 +3,7 @@
 import mock_runs
 import numpy as np
 import pytest
-from helpers import read_rows, run_script
+from helpers import read_rows, run_script, write_rows
 from mock_runs import select_task_scans
 from sklearn.linear_model import LogisticRegression
 from sklearn.metrics import brier_score_loss, precision_score, recall_score, roc_auc_score, roc_curve
@@ -60,3 +60,9 @@ def assert_operating_point_matches(row, y, flagged):
     for name, value in zip(["sensitivity", "specificity", "ppv", "npv"], expected, strict=True):
         assert float(row[name]) == pytest.approx(value)
         assert float(row[f"{name}_low"]) < float(row[f"{name}_high"])
+
+
+def write_scores(path, y, scores, patients=None, label="any_ever", **columns):
+    patients = range(len(y)) if patients is None else patients
+    columns = {"scan_id": range(len(y)), "patient_id": patients, label: y, f"{label}_score": scores} | columns
+    return write_rows(path, [dict(zip(columns, values, strict=True)) for values in zip(*columns.values(), strict=True)])

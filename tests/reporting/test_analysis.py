@@ -17,6 +17,7 @@ from report_checks import (
     get_column,
     read_report,
     run_evaluate,
+    write_scores,
 )
 from scipy import special, stats
 from sklearn.metrics import average_precision_score, roc_auc_score
@@ -64,16 +65,10 @@ def test_nested_sweep_is_evaluated_within_folds(tmp_path):
     model_point, baseline_point = read_rows("report/operating_points.csv")
     assert_operating_point_matches(model_point, get_column(scans, "any_ever"), np.array(flagged))
     assert float(baseline_point["sensitivity"]) == pytest.approx(0.9, abs=0.06)
-    assert "lr 0.5 or 0.1" in read_report() and "5 outer folds" in read_report() and "4-fold" in read_report()
+    assert "5 outer folds" in read_report() and "4-fold" in read_report()
 
     (tmp_path / "nested/outer-3/best/test.csv").unlink()
     assert "not a finished run" in get_error_message("evaluate", "nested", "--out", "report")
-
-
-def write_scores(path, y, scores, patients=None, label="any_ever", **columns):
-    patients = range(len(y)) if patients is None else patients
-    columns = {"scan_id": range(len(y)), "patient_id": patients, label: y, f"{label}_score": scores} | columns
-    return write_rows(path, [dict(zip(columns, values, strict=True)) for values in zip(*columns.values(), strict=True)])
 
 
 def read_nested_rows(directory):
@@ -105,70 +100,6 @@ def test_nested_intervals_are_widened_and_auprc_is_within_folds(tmp_path):
     assert float(nested["auprc"]) == pytest.approx(expected)
 
 
-@pytest.mark.parametrize("site_count", [2, 7])
-def test_each_site_of_an_outer_column_has_its_auc_and_calibration(tmp_path, capsys, site_count):
-    rows = [row | dict(site="ABCDEFG"[mock_runs.get_patient_number(row) % site_count]) for row in ROWS]
-    mock_runs.write_site_sweep(tmp_path / "sites", rows)
-    assert run_evaluate("sites")["sites"]["patients"] == "200"
-    site_rows, printed = read_rows("report/subgroups.csv"), capsys.readouterr().out
-    assert [(row["column"], row["value"]) for row in site_rows] == [("site", site) for site in "ABCDEFG"[:site_count]]
-    for k, row in enumerate(site_rows):
-        test = read_rows(f"sites/outer-{k}/best/test.csv")
-        y, risks = get_column(test, "any_ever"), get_column(test, "any_ever_score")
-        assert float(row["auc"]) == pytest.approx(roc_auc_score(y, risks))
-        assert float(row["observed_expected"]) == pytest.approx(y.sum() / risks.sum())
-        assert f"{y.sum() / risks.sum():.3f} (" in printed
-    assert (
-        "| sites, (all) |" in read_report() and f"{site_count} outer folds, one for each value of site" in read_report()
-    )
-
-    run_evaluate("sites", "--data", write_rows("m.csv", rows), "--by", "site")
-    assert read_rows("report/subgroups.csv") == site_rows
-
-
-def test_identifying_site_names_are_replaced(tmp_path):
-    rows = [row | dict(site=str(11790 + mock_runs.get_patient_number(row) % 2)) for row in ROWS]
-    run_evaluate(mock_runs.write_site_sweep(tmp_path / "sites", rows))
-    assert [row["value"] for row in read_rows("report/subgroups.csv")] == ["outer-0", "outer-1"]
-
-
-def write_censored_cohort(censored_fractions, windows=(24, 48, 72, 96)):
-    """The score marks half of the patients, and says nothing else. Each half has a fraction censored on day 3."""
-    rng, marked = np.random.default_rng(0), np.arange(2000) % 2
-    event_hours, scores = rng.exponential(300, 2000), 0.1 + 0.5 * marked + 0.2 * rng.random(2000)
-    end = np.where(rng.random(2000) < np.array(censored_fractions)[marked], rng.uniform(48, 72, 2000), np.inf)
-    labels = {
-        f"icu_{h}h": np.where(event_hours <= np.minimum(h, end), "1", np.where(end < h, "", "0")) for h in windows
-    }
-    write_scores("a.csv", labels.pop("icu_96h"), scores, label="icu_96h", **labels)
-    return event_hours <= 96, scores
-
-
-@pytest.mark.parametrize("windows", [(24, 48, 72, 96), (96,)])
-def test_auc_is_blank_where_a_range_of_scores_has_no_follow_up(windows):
-    write_censored_cohort([0, 1], windows)
-    row = run_evaluate("a.csv")["a"]
-    blank_count = sum(row["icu_96h"] == "" for row in read_rows("a.csv"))
-    assert row["auc"] == row["brier"] == "" and "censored" in row["note"]
-    assert int(row["censored"]) == blank_count > 800
-    assert f"censored scans | {blank_count} |" in read_report() and "a beats chance" not in read_report()
-
-
-@pytest.mark.parametrize("windows_file", ["a.csv", "m.csv"])
-def test_weights_remove_the_bias_of_censoring_that_depends_on_the_score(windows_file):
-    uncensored_y, scores = write_censored_cohort([0.1, 0.75])
-    rows = read_rows("a.csv")
-    known = [row for row in rows if row["icu_96h"]]
-    assert roc_auc_score(get_column(known, "icu_96h"), get_column(known, "icu_96h_score")) > 0.57
-    write_rows("m.csv", rows)
-    if windows_file == "m.csv":
-        write_rows("a.csv", [{key: row[key] for key in ("scan_id", "icu_96h", "icu_96h_score")} for row in rows])
-    row = run_evaluate("a.csv", "--data", "m.csv")["a"]
-    assert float(row["auc"]) == pytest.approx(roc_auc_score(uncensored_y, scores), abs=0.025)
-    assert float(row["observed_expected"]) == pytest.approx(uncensored_y.sum() / scores.sum(), abs=0.04)
-    assert "a is not shown to beat chance" in read_report()
-
-
 def test_withheld_ground_truth_is_not_censoring():
     """Older predictions files have no column `leakage`, and blank labels for the training patients."""
     rows = mock_runs.make_predictions(ROWS)
@@ -188,7 +119,7 @@ def test_two_event_patients_of_middling_rank_do_not_beat_chance(scans_per_patien
     row = run_evaluate("reversed.csv", "a.csv")["a"]
     exact = stats.mannwhitneyu([70, 80], np.setdiff1d(ranks, [70, 80]), method="exact").pvalue
     assert float(row["p_chance"]) >= 0.9 * exact and float(row["low"]) < 0.5
-    assert "a is not shown to beat chance" in read_report() and "\\*" not in read_report()
+    assert "reversed and a are not shown to beat chance" in read_report() and "\\*" not in read_report()
 
 
 def test_stars_and_verdicts_are_holm_adjusted_over_labels():
@@ -202,7 +133,7 @@ def test_stars_and_verdicts_are_holm_adjusted_over_labels():
     metric_rows, comparisons = read_rows("report/metrics.csv"), read_rows("report/comparisons.csv")
     assert any(float(row["low"]) > 0.5 for row in metric_rows if row["label"] != "any_ever")
     assert any(float(row["high"]) < 0 for row in comparisons[1:])
-    assert "a is not shown to beat chance for 20 labels" in read_report()
+    assert "a is not shown to beat chance" in read_report()
     assert "b beats chance for any_ever." in read_report() and read_report().count("\\*") == 1
     assert float(comparisons[0]["p_holm"]) == pytest.approx(20 * float(comparisons[0]["p_value"]))
 

@@ -1,6 +1,8 @@
+import re
 import subprocess
 import sys
 import tracemalloc
+from html import escape
 
 import numpy as np
 import pytest
@@ -54,10 +56,10 @@ def test_one_positive_has_an_auc_and_no_interval(evaluate):
     assert (row["auc"], row["low"], row["delong_high"]) == ("0.5", "", "")
 
 
-def test_resamples_without_a_positive_are_counted(evaluate, capsys):
+def test_resamples_without_a_positive_are_counted(evaluate, tmp_path):
     [row], _ = evaluate(a=build_rows([0] * 17 + [1, 0, 1], range(20)))
     assert 90 < int(row["undefined_resamples"]) < 155  # 0.9 ** 20 of 1,000
-    assert f"x ({row['undefined_resamples']})" in capsys.readouterr().out
+    assert f"x ({row['undefined_resamples']})" in (tmp_path / "report/report.md").read_text()
     assert row["low"] != "" and row["brier"] == ""
 
 
@@ -227,4 +229,21 @@ def test_names_are_escaped_and_torch_is_not_imported(tmp_path):
     assert r"=a\textbar{}\$\textbackslash{}x\$\_\textless{}b" in (tmp_path / "tables.tex").read_text()
     for suffix in ("png", "pdf"):
         figure_names = {file.stem for file in tmp_path.glob(f"*.{suffix}")}
-        assert figure_names == {"calibration", "decision_curve", "risk_by_outcome", "roc"}
+        assert figure_names == {"forest", "calibration", "decision_curve", "risk_by_outcome", "roc"}
+    html = (tmp_path / "report.html").read_text()
+    assert r"=a|$\x$_&lt;b&gt;" in html and "<b>" not in html and str(tmp_path) not in html
+    assert re.findall(r'(?:src|href)="(.{14})', html) == ["data:image/png"] * 5
+
+
+@pytest.mark.parametrize("name", ["1. first", "- a", "# b", "![x](y.png)", "<script>", "&amp;", "[a](http://x)"])
+def test_a_name_stays_text_in_the_html_report(evaluate, tmp_path, name):
+    evaluate(f"{name}={write_rows(tmp_path / 'a.csv', make_rows(3))}")
+    assert f"<p>{escape(name)} beats chance" in (tmp_path / "report/report.html").read_text()
+
+
+@pytest.mark.parametrize("module, missing_file", [("markdown_it", "report.html"), ("matplotlib", "roc.png")])
+def test_the_optional_packages_are_not_required(evaluate, tmp_path, monkeypatch, capsys, module, missing_file):
+    monkeypatch.setitem(sys.modules, module, None)
+    evaluate(a=make_rows(1))
+    assert "[figures]" in capsys.readouterr().out and not (tmp_path / "report" / missing_file).exists()
+    assert (tmp_path / "report/report.md").exists()

@@ -1,11 +1,10 @@
 import hashlib
 import shutil
-from pathlib import Path
 
 import mock_runs
 import pytest
 from helpers import get_error_message, read_rows, write_rows
-from mock_runs import select_task_scans
+from mock_runs import select_task_scans, write_predictions
 from report_checks import (
     ROWS,
     TEST_ROWS,
@@ -19,7 +18,7 @@ from report_checks import (
 
 @pytest.mark.parametrize("prefix", ["other", "pt"])
 def test_thresholds_and_baseline_come_from_the_origin_site(tmp_path, prefix):
-    """Also if the two sites use the same patient and scan ids."""
+    """If the two sites use the same patient and scan ids, the declaration keeps them all for the fits."""
     mock_runs.write_sweep(tmp_path / "sweep", ROWS)
     external_rows = mock_runs.make_cohort(100, seed=5, prefix=prefix)
     (tmp_path / "b").mkdir()
@@ -35,7 +34,7 @@ def test_thresholds_and_baseline_come_from_the_origin_site(tmp_path, prefix):
     flags += ["--baseline", "age", "view"]
     assert "--origin" in get_error_message("evaluate", *flags, "--out", "report")
 
-    flags += ["--sensitivity", 0.9, "--origin", "sweep", "m.csv"]
+    flags += ["--sensitivity", 0.9, "--origin", "sweep", "m.csv", *["--disjoint-patients"] * (prefix == "pt")]
     train = [row for row in select_task_scans(ROWS) if row["split"] != "test"]
     assert_metrics_match(run_evaluate(*flags)["baseline"], scans, fit_reference_baseline(train, scans))
     threshold = find_reference_threshold(tmp_path.glob("sweep/folds/*/val.csv"))
@@ -52,13 +51,9 @@ def test_copy_of_the_origin_manifest_is_the_same_site(tmp_path):
 
 
 def write_model(directory):
-    """Returns its model_id."""
+    """Return its model_id."""
     (directory / "model.pt").write_bytes(directory.name.encode())
     return hashlib.sha256(directory.name.encode()).hexdigest()[:16]
-
-
-def write_predictions(path, rows, **columns):
-    return write_rows(path, [row | columns for row in mock_runs.make_predictions(rows)])
 
 
 def test_origin_must_contain_every_model_id(tmp_path):
@@ -70,10 +65,10 @@ def test_origin_must_contain_every_model_id(tmp_path):
         (run_id, run, "by the trained model"),
         (ensemble_id, sweep, "by the mean of 5"),
     ]:
-        run_evaluate(write_predictions("a.csv", TEST_ROWS, model_id=model_id), "--origin", origin)
+        run_evaluate(write_predictions("a.csv", TEST_ROWS, model_id=model_id, leakage=""), "--origin", origin)
         assert expected in read_report() and model_id not in read_report()
     for model_id, origin in [(best_id, run), (run_id, sweep), (f"{run_id}+{best_id}", run)]:
-        write_predictions("a.csv", TEST_ROWS, model_id=model_id)
+        write_predictions("a.csv", TEST_ROWS, model_id=model_id, leakage="")
         assert "did not produce a.csv" in get_error_message("evaluate", "a.csv", "--origin", origin, "--out", "report")
 
 
@@ -108,38 +103,9 @@ def test_origin_manifest_must_be_the_runs(tmp_path, origin_rows, message):
     assert message in get_error_message("evaluate", *flags, write_rows("other.csv", origin_rows), "--out", "report")
 
 
-@pytest.mark.parametrize(
-    "value, reason", [("overlap", "overlap with training"), ("outside_task", "outside the model's")]
-)
-def test_scans_without_ground_truth_for_leakage_are_counted_and_stay_excluded(value, reason):
-    rows = [row | dict(leakage="") for row in mock_runs.make_predictions(ROWS[:40])]
-    write_rows("a.csv", [row | dict(any_ever="", leakage=value) for row in rows[:10]] + rows[10:])
-    write_rows("b.csv", rows)  # has the ground truth that a.csv lacks
-    metric_rows = run_evaluate("a.csv", "b.csv", "--data", "m.csv")
-    assert (metric_rows["a"]["scans"], metric_rows["b"]["scans"]) == ("30", "40")
-    assert f"For a, 10 scans are excluded: {reason}" in read_report()
-
-
-def test_unchecked_leakage_is_reported_and_needs_the_test_split():
-    write_predictions("a.csv", TEST_ROWS, leakage="unchecked")
-    run_evaluate("a.csv")
-    assert "For a, leakage was not checked" in read_report()
-    write_predictions("a.csv", ROWS, leakage="unchecked", any_ever="")
-    write_predictions("b.csv", ROWS)
-    assert "--split test" in get_error_message("evaluate", "a.csv", "b.csv", "--out", "report")
-
-
-@pytest.mark.parametrize("has_images", [False, True])
-def test_later_scans_of_training_patients_are_excluded(tmp_path, has_images):
-    """The scans were not used in training. With image files, they are recognised under new scan ids."""
-    model_id = write_model(mock_runs.write_split_run(tmp_path / "run", ROWS))
-    later = [row for row in ROWS if row["split"] == "train" and not row["sip"]][:10]
-    rows = [{key: row[key] for key in ("scan_id", "patient_id", "path", "any_ever")} for row in later + TEST_ROWS]
-    if has_images:
-        for row in rows:
-            Path(row["path"]).write_text(row["path"])
-            row["scan_id"] = f"new-{row['scan_id']}"
-    flags = [write_predictions("a.csv", rows, model_id=model_id), "--data", write_rows("table.csv", rows)]
-    assert run_evaluate(*flags, "--origin", "run", "m.csv")["a"]["scans"] == str(len(TEST_ROWS))
-    assert "For a, 10 scans are excluded: overlap with training" in read_report()
-    assert f"| Excluded: overlap with training | {len(TEST_ROWS)} | 40 | 10 |" in read_report()
+def test_a_column_that_the_new_site_lacks_is_reported_as_the_baselines(tmp_path):
+    mock_runs.write_split_run(tmp_path / "run", ROWS)
+    rows = [row | dict(age="") for row in mock_runs.make_cohort(30, seed=5, prefix="b")]
+    flags = [write_predictions("a.csv", rows), "--data", write_rows("b.csv", rows), "--origin", "run", "m.csv"]
+    message = get_error_message("evaluate", *flags, "--baseline", "age", "--out", "report")
+    assert "the baseline was trained with 'age'" in message

@@ -12,7 +12,7 @@ RATINGS = (2.5 + 1.5 * Y + np.random.default_rng(0).normal(size=(2, len(Y)))).ro
 
 @pytest.fixture(autouse=True)
 def model_predictions(working_directory):
-    """Two labels, of which icu_ever is the opposite of any_ever."""
+    """Write two labels, of which icu_ever is the opposite of any_ever."""
     rows = mock_runs.make_predictions(TEST_ROWS)
     write_rows("model.csv", [row | dict(icu_ever=1 - row["any_ever"], icu_ever_score=0.5) for row in rows])
 
@@ -59,7 +59,7 @@ def test_scans_that_a_reader_skipped_are_excluded_for_all():
     first, *rest = make_long_rows()
     metric_rows = run_evaluate("model.csv", "--readers", write_rows("long.csv", [first | dict(score=""), *rest]))
     assert {row["scans"] for row in metric_rows.values()} == {str(len(Y) - 1)}
-    assert "For model, 1 scans are excluded: not scored by every model and reader" in read_report()
+    assert "For model, 1 scan is excluded: not scored by every model and reader" in read_report()
 
 
 @pytest.mark.parametrize(
@@ -68,7 +68,9 @@ def test_scans_that_a_reader_skipped_are_excluded_for_all():
         (dict(scan_id=TEST_ROWS[0]["scan_id"]), "line 3: scan_id"),
         (dict(reader=""), "line 3: reader"),
         (dict(score="high"), "line 3: score 'high'"),
-        (dict(reader="a"), "a has 1"),
+        (dict(reader="C"), "C has 1"),
+        (dict(score=999), "line 3: score '999' looks like a missing-value code"),
+        (dict(score=-9), "line 3: score '-9' looks like a missing-value code"),
         (dict(reader="model"), "named 'model'"),
     ],
 )
@@ -77,4 +79,39 @@ def test_invalid_reader_rows_are_rejected(change, message):
     rows[1] |= change
     assert message in get_error_message(
         "evaluate", "model.csv", "--readers", write_rows("long.csv", rows), "--out", "x"
+    )
+
+
+@pytest.mark.parametrize("spelling", ["Dr\xa0Lee", "dr  lee", "Dr\u200b Lee", "DrLee"])
+def test_case_and_spacing_do_not_make_another_reader(spelling):
+    rows = [row | dict(reader=row["reader"].replace("A", "Dr Lee")) for row in make_long_rows()]
+    expected = run_evaluate("model.csv", "--readers", write_rows("long.csv", rows))
+    rows[5] |= dict(reader=spelling)
+    assert run_evaluate("model.csv", "--readers", write_rows("long.csv", rows)) == expected
+
+
+@pytest.mark.parametrize(
+    "id_column, arguments",
+    [
+        ("scan_id", ["wide.csv:A,B,scan_id=file"]),
+        ("scan_id", ["A=wide.csv:scan_id=file,a", "B=wide.csv:scan_id=file,score=b"]),
+        ("path", ["wide.csv:A,B,scan_id=file", "--data", "m.csv"]),
+    ],
+)
+def test_a_table_with_a_column_for_each_reader_equals_the_long_table(id_column, arguments):
+    expected = run_evaluate("model.csv", "--readers", write_rows("long.csv", make_long_rows()))
+    rows = [dict(file=row[id_column], A=a, B=b, notes="x") for row, a, b in zip(TEST_ROWS, *RATINGS, strict=True)]
+    write_rows("wide.csv", rows)
+    assert run_evaluate("model.csv", "--readers", *arguments) == expected
+
+
+def test_named_columns_of_another_model_are_not_averaged_with_the_readers():
+    rows = [dict(fname=row["scan_id"], grade=-a) for row, a in zip(TEST_ROWS, RATINGS[0], strict=True)]
+    write_rows("other.csv", [*rows, dict(fname="unlabelled", grade=0)])
+    readers = write_rows("long.csv", make_long_rows())
+    run_evaluate("net=other.csv:grade,scan_id=fname", "model.csv", "--readers", readers, "--labels", "icu_ever")
+    aucs = {row["model"]: float(row["auc"]) for row in read_rows("report/metrics.csv")}
+    assert list(aucs) == ["net", "model", "A", "B", "A + B"] and aucs["net"] == pytest.approx(1 - aucs["A"])
+    assert "no column grades" in get_error_message(
+        "evaluate", "model.csv", "other.csv:grades,scan_id=fname", "--out", "x"
     )

@@ -6,6 +6,7 @@ from pathlib import Path
 import mock_runs
 import pytest
 from helpers import get_error_message, run_script, write_rows
+from PIL import Image
 from report_checks import ROWS, run_evaluate
 
 from reporting import figures
@@ -22,16 +23,16 @@ CSV_HEADERS = {
     "operating_points.csv": "model,label,threshold,sensitivity,specificity,ppv,npv,sensitivity_low,sensitivity_high,"
     "specificity_low,specificity_high,ppv_low,ppv_high,npv_low,npv_high,note",
 }
-FIGURE_NAMES = ["event_counts", "roc", "calibration", "decision_curve", "risk_by_outcome", "training"]
+FIGURE_NAMES = ["forest", "event_counts", "roc", "calibration", "decision_curve", "risk_by_outcome", "training"]
 
 
 def test_file_names_figure_names_and_csv_columns_are_stable(tmp_path):
-    rows = mock_runs.make_cohort()
+    rows = mock_runs.make_cohort(300)
     run = mock_runs.write_split_run(tmp_path / "run", rows)
     flags = ["--data", write_rows(tmp_path / "m.csv", rows), "--baseline", "age", "--sensitivity", 0.9, "--by", "sex"]
     run_script("evaluate", run, *flags, "--out", tmp_path / "report")
     figure_files = [f"{name}.{suffix}" for name in FIGURE_NAMES for suffix in ("png", "pdf")]
-    expected_files = {"report.md", "tables.tex", *CSV_HEADERS, *figure_files}
+    expected_files = {"report.md", "report.html", "tables.tex", *CSV_HEADERS, *figure_files}
     assert {file.name for file in tmp_path.glob("report/[!.]*")} == expected_files
     for name, header in CSV_HEADERS.items():
         assert (tmp_path / "report" / name).read_text().startswith(header)
@@ -43,8 +44,8 @@ def read_files(directory):
 
 @pytest.fixture
 def run(tmp_path, monkeypatch):
-    def write_figures(study, metric_rows, models, directory):
-        (directory / "roc.png").write_text(str(metric_rows[0]["auc"]))
+    def write_figures(analysis, metric_rows, labels, directory):
+        Image.new("L", (8, 8)).save(directory / "roc.png")
         return {"roc": "ROC curves."}
 
     monkeypatch.setattr(figures, "write_figures", write_figures)
@@ -64,7 +65,7 @@ def test_users_files_are_not_deleted(run, has_earlier_report):
 
 
 @pytest.mark.parametrize("has_earlier_report", [False, True])
-@pytest.mark.parametrize("name", ["metrics.csv", "report.md", "tables.tex", "roc.png"])
+@pytest.mark.parametrize("name", ["metrics.csv", "report.md", "report.html", "tables.tex", "roc.png"])
 def test_users_files_and_edits_are_not_overwritten(run, name, has_earlier_report):
     if has_earlier_report:
         run_evaluate(run)

@@ -1,0 +1,47 @@
+"""Collect the evidence that a scored patient was used in training, and apply `held_out.classify_leakage` to it."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from cohort import held_out
+from reporting import origin
+from reporting.runs import RunResults
+from reporting.study import Study, get_membership_mask
+
+
+def exclude_leakage(study: Study) -> None:
+    """Exclude each model's scans that are not held out, by its column `leakage` and by the manifest of --origin."""
+    if study.origin_manifest is not None:
+        study.origin_links = origin.link_patients_by_image(study, study.origin_manifest)
+    for model, [run, *_] in study.models.items():
+        cells, trained = study.leakage_cells[model], set[str]()
+        if run.has_external_predictions and study.origin_manifest is not None:
+            trained = origin.find_training_patients(study.origin_manifest, run, study.infer_task(model, run))
+        linked = {patient for patient, origin_patient in study.origin_links if origin_patient in trained}
+        status = held_out.classify_leakage(
+            study.patient_indices,
+            is_image_match=(cells == held_out.OVERLAP) | get_membership_mask(study.patient_indices, linked),
+            is_id_match=(cells == held_out.SAME_ID) | get_membership_mask(study.patient_ids, trained),
+            is_unchecked=cells == held_out.UNCHECKED,
+            is_declared=study.is_declared | (cells == held_out.DECLARED),
+        )
+        status[cells == held_out.OUTSIDE_TASK] = held_out.OUTSIDE_TASK
+        for value, description in held_out.EXCLUSION_DESCRIPTIONS.items():
+            study.exclude_scans(model, status == value, description)
+
+
+def has_declaration(study: Study, model: str, run: RunResults) -> bool:
+    """Return whether the user declared the patients of a predictions file disjoint, here or to predict.py."""
+    return run.has_external_predictions and (study.is_declared or held_out.DECLARED in study.leakage_cells[model])
+
+
+def get_unscored_mask(study: Study, scored: np.ndarray, patient_ids: Sequence[str], is_declared: bool) -> np.ndarray:
+    """Return which `patient_ids` of the training site have no scan in `scored`, so a fit or threshold may use them."""
+    scored_patients = set(study.patient_indices[scored])
+    linked = {origin_patient for patient, origin_patient in study.origin_links if patient in scored_patients}
+    is_id_match = get_membership_mask(patient_ids, set(study.patient_ids[scored]))
+    status = held_out.classify_leakage(
+        patient_ids, get_membership_mask(patient_ids, linked), is_id_match, False, is_declared
+    )
+    return held_out.is_held_out(status)

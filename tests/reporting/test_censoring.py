@@ -1,0 +1,142 @@
+"""Censored and unknown outcomes, from exact times or from windows. All cohorts are synthetic."""
+
+from pathlib import Path
+
+import mock_runs
+import numpy as np
+import pytest
+from helpers import get_error_message, read_rows, run_script, write_rows
+from report_checks import get_column, read_report, run_evaluate, write_scores
+from scipy import stats
+from sklearn.metrics import roc_auc_score
+
+WINDOW_LABELS = [f"icu_{hours}h" for hours in (24, 48, 72, 96)]
+DATA_FLAGS = ["--data", "m.csv", "--labels", "icu_96h"]
+
+
+def write_cohort(event_hours, end_hours, risks, labels=WINDOW_LABELS, **columns):
+    """Write m.csv with prepare.py, and a.csv with `risks` as the scores of icu_96h. Return the manifest's rows."""
+    scans = [
+        dict(path=f"{i}.png", patient_id=f"p{i}", time=0) | {name: values[i] for name, values in columns.items()}
+        for i in range(len(risks))
+    ]
+    events = [
+        dict(patient_id=f"p{i}", event="icu" if event <= end else "censored", time=round(min(event, end, 1000), 3))
+        for i, (event, end) in enumerate(zip(event_hours, end_hours, strict=True))
+    ]
+    tables = ["--scans", write_rows("scans.csv", scans), "--events", write_rows("events.csv", events)]
+    Path("m.csv").unlink()
+    run_script("prepare", *tables, "--adverse", "icu", "--time-format", "hours", "--out", "m.csv")
+    rows = read_rows("m.csv")
+    predictions = [{key: row[key] for key in ("scan_id", "patient_id", *labels)} for row in rows]
+    write_rows("a.csv", [row | dict(icu_96h_score=risk) for row, risk in zip(predictions, risks, strict=True)])
+    return rows
+
+
+def simulate_events(count, seed=0):
+    """Return a generator, a covariate, event hours, and each patient's true risk within 96 hours."""
+    rng = np.random.default_rng(seed)
+    severity = rng.normal(size=count)
+    return rng, severity, rng.exponential(250 * np.exp(-severity)), -np.expm1(-96 / 250 * np.exp(severity))
+
+
+@pytest.mark.parametrize("labels, flags", [(["icu_96h"], DATA_FLAGS), (WINDOW_LABELS, [])])
+def test_true_risks_are_calibrated_under_censoring(labels, flags):
+    rng, _, event_hours, risks = simulate_events(4000)
+    end_hours = rng.uniform(0, 130, 4000)
+    write_cohort(event_hours, end_hours, risks, labels)
+    row = run_evaluate("a.csv", *flags)["a"]
+    times = stats.CensoredData.right_censored(np.minimum(event_hours, end_hours), end_hours < event_hours)
+    expected_ratio = stats.ecdf(times).cdf.evaluate(96) / risks.mean()
+    assert float(row["observed_expected"]) == pytest.approx(expected_ratio, abs=0.03)
+    true_values = dict(
+        observed_expected=1, calibration_intercept=0, calibration_slope=1, brier=np.mean(risks - risks**2)
+    )
+    for name, value in true_values.items():
+        assert float(row[f"{name}_low"]) < value < float(row[f"{name}_high"])
+    assert ("middle of that window" in read_report()) == (not flags)
+
+
+def test_a_strong_score_has_an_auc_although_its_highest_range_has_no_negative():
+    rng, severity, _, risks = simulate_events(300)
+    event_hours = rng.exponential(100 * np.exp(-3 * severity))
+    write_cohort(event_hours, rng.exponential(110, 300), risks)
+    expected = roc_auc_score(event_hours <= 96, risks)
+    assert float(run_evaluate("a.csv", *DATA_FLAGS)["a"]["auc"]) == pytest.approx(expected, abs=0.02)
+
+
+def test_weights_remove_the_bias_of_censoring_that_depends_on_the_score():
+    rng = np.random.default_rng(0)
+    scores, event_hours = rng.random(2000), rng.exponential(300, 2000)
+    is_censored = rng.random(2000) < np.where(scores < 0.5, 0.1, 0.75)
+    rows = write_cohort(event_hours, np.where(is_censored, 48, np.inf), scores)
+    is_known = np.array([row["icu_96h"] != "" for row in rows])
+    assert roc_auc_score((event_hours <= 96)[is_known], scores[is_known]) > 0.57
+    row = run_evaluate("a.csv", *DATA_FLAGS)["a"]
+    assert float(row["auc"]) == pytest.approx(roc_auc_score(event_hours <= 96, scores), abs=0.025)
+    assert "a is not shown to beat chance" in read_report()
+    assert f"| Censored scans | {np.sum(~is_known)} |" in read_report() and row["censored"] == str(np.sum(~is_known))
+
+
+@pytest.mark.parametrize("censored_fraction", [0.5, 0.99])
+def test_auc_is_blank_where_nearly_nobody_is_followed_to_the_end_of_the_window(censored_fraction):
+    rng = np.random.default_rng(0)
+    scores = rng.random(600)
+    write_cohort(rng.exponential(300, 600), np.where(scores < censored_fraction, 48, np.inf), scores)
+    row = run_evaluate("a.csv", *DATA_FLAGS)["a"]
+    assert row["auc"] == row["brier"] == "" and "censored" in row["note"] and row["note"] in read_report()
+
+
+@pytest.mark.parametrize("label", ["mortality_ever", "died"])
+def test_unknown_outcomes_are_counted_and_not_weighted(label):
+    rng, y = np.random.default_rng(0), np.arange(200) % 2
+    scores = y + rng.normal(size=200)
+    is_known = rng.random(200) < np.where(scores > 0.5, 0.2, 0.7)
+    row = run_evaluate(write_scores("a.csv", np.where(is_known, y.astype(str), ""), scores, label=label))["a"]
+    assert float(row["auc"]) == pytest.approx(roc_auc_score(y[is_known], scores[is_known]))
+    assert (row["censored"], row["unknown"]) == ("0", str(np.sum(~is_known)))
+    assert f"| Scans with an unknown outcome | {np.sum(~is_known)} |" in read_report()
+
+
+def test_mean_has_an_interval_where_labels_are_known_for_different_patients():
+    """Both labels are nearly the same, so unpaired resamples would give an interval that is 30% too narrow."""
+    rng, y = np.random.default_rng(0), np.arange(400) % 2
+    scores = y + rng.normal(size=400)
+    write_scores("a.csv", y, scores, other=["", *y[1:]], other_score=scores)
+    run_evaluate("a.csv", "--mean")
+    first, _, mean = read_rows("report/metrics.csv")
+    for limit in ("low", "high"):
+        assert float(mean[limit]) == pytest.approx(float(first[limit]), abs=0.003)
+
+
+def test_baseline_and_thresholds_are_weighted_for_censoring(tmp_path):
+    """Early events are observed more often than late ones, and here the model scores them higher."""
+    rng, severity, event_hours, risks = simulate_events(4000)
+    splits, scores = np.resize(["train", "val", "test"], 4000), np.exp(-event_hours / 96)
+    rows = write_cohort(event_hours, rng.exponential(70, 4000), risks, severity=severity, split=splits)
+    predictions = [row | dict(icu_96h_score=score) for row, score in zip(read_rows("a.csv"), scores, strict=True)]
+    run = mock_runs.write_run(tmp_path / "run", [], [])
+    for split in ("val", "test"):
+        write_rows(
+            run / f"{split}.csv", [new for new, row in zip(predictions, rows, strict=True) if row["split"] == split]
+        )
+    baseline = run_evaluate(run, *DATA_FLAGS, "--baseline", "severity", "--sensitivity", 0.7)["baseline"]
+    assert float(baseline["observed_expected"]) == pytest.approx(1, abs=0.1)
+    thresholds = get_column(read_rows("report/operating_points.csv"), "threshold")
+    assert np.mean(scores[(event_hours <= 96) & (splits == "val")] >= thresholds[0]) == pytest.approx(0.7, abs=0.05)
+
+
+def test_scans_with_an_event_but_a_blank_any_are_counted():
+    rows = [row | dict(icu_ever=row["any_ever"]) for row in mock_runs.make_cohort()]
+    rows = [row | dict(any_ever="") if index < 100 else row for index, row in enumerate(rows)]
+    write_rows("a.csv", [row | dict(icu_ever_score=row["age"]) for row in rows])
+    run_evaluate("a.csv", "--data", write_rows("m.csv", rows))
+    assert f"For {sum(row['icu_ever'] for row in rows[:100])} scans with a known event" in read_report()
+    assert "--adverse" in read_report()
+
+
+@pytest.mark.parametrize("flag", ["--by", "--baseline"])
+@pytest.mark.parametrize("column", ["icu_observed_hours", "ICUObservedHours"])
+def test_outcome_times_cannot_enter_the_report(flag, column):
+    write_cohort(np.resize([12, 500], 40), np.full(40, 200), np.linspace(0, 1, 40))
+    assert column in get_error_message("evaluate", "a.csv", *DATA_FLAGS, flag, column, "--out", "report")
