@@ -11,7 +11,7 @@ SUMMARY = dict(versions={"torch": "2.11.0"}, device="cpu", precision="fp32", arc
 
 
 def make_cohort(patients=200, seed=0, prefix="pt"):
-    """Two scans a patient, of which the second is not always in SIP. Age and view predict the outcome."""
+    """Return two scans a patient, of which the second is not always in SIP. Age and view predict the outcome."""
     rng, rows = np.random.default_rng(seed), []
     for i in range(patients):
         age, view, name = int(rng.integers(30, 90)), rng.choice(["AP", "PA"]), f"{prefix}{i:04}"
@@ -77,7 +77,7 @@ def get_outer_fold(row):
 
 
 def write_site_sweep(directory, rows):
-    """A nested sweep with --outer-column site. Site K's logits are shifted by K / 2."""
+    """Write a nested sweep with --outer-column site. Site K's logits are shifted by K / 2."""
     sites = sorted({row["site"] for row in rows})
     for k, site in enumerate(sites):
         write_sweep(directory / f"outer-{k}", rows, lambda row, site=site: row["site"] == site, shift=k / 2)

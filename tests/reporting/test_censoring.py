@@ -59,9 +59,12 @@ def test_true_risks_are_calibrated_under_censoring(labels, flags):
 
 def test_a_strong_score_has_an_auc_although_its_highest_range_has_no_negative():
     rng, severity, _, risks = simulate_events(300)
-    event_hours = rng.exponential(100 * np.exp(-3 * severity))
-    write_cohort(event_hours, rng.exponential(110, 300), risks)
-    expected = roc_auc_score(event_hours <= 96, risks)
+    event_hours, end_hours = 1 + rng.exponential(100 * np.exp(-3 * severity)), rng.exponential(110, 300)
+    write_cohort(event_hours, end_hours, risks)
+    hours, known = np.minimum(event_hours, end_hours), np.minimum(event_hours, 96) <= end_hours
+    follow_up = stats.ecdf(stats.CensoredData.right_censored(hours, event_hours <= end_hours)).sf
+    weights = 1 / follow_up.evaluate(hours[known].clip(max=96))
+    expected = roc_auc_score(event_hours[known] <= 96, risks[known], sample_weight=weights)
     assert float(run_evaluate("a.csv", *DATA_FLAGS)["a"]["auc"]) == pytest.approx(expected, abs=0.02)
 
 

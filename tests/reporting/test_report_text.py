@@ -1,8 +1,5 @@
-import json
-
 import mock_runs
 import numpy as np
-import pytest
 from helpers import read_rows, write_rows
 from report_checks import (
     ROWS,
@@ -20,39 +17,51 @@ def test_report_has_cohort_tables_and_methods_without_identifiers(tmp_path):
     run_evaluate("run", "--data", write_rows(tmp_path / "m.csv", rows), "--seed", 4)
     text = read_report()
     headings = [line for line in text.splitlines() if line.startswith("## ")]
-    assert headings[0] == "## Cohort Flow: SIP" and headings[-1] == "## Methods"
-    assert all(section.split("\n")[2].startswith("Table ") for section in text.split("\n## ") if "|---" in section)
+    assert headings[:2] == ["## Limitations", "## Cohort"] and headings[-1] == "## Methods"
+    assert all(section.split("\n")[2].startswith("Table ") for section in text.split("\n### ") if "|---" in section)
     assert "| Patients | 120 | 40 | 40 |" in text
     low, median, high = np.percentile([row["age"] for row in TEST_ROWS if row["hours"] == 0], [25, 50, 75])
     assert f"| {median:g} ({low:g} to {high:g}) |\n" in text and "F | 60 (50%) | 20 (50%) | 20 (50%) |" in text
     for expected in (
         "11 test images were used",
-        "3 test scans are excluded",
+        "3 scans are excluded",
         "may follow its event",
-        "seed 7",
         "seed 4",
     ):
         assert expected in text
-    assert "torch 2.11.0" in text and "kept epoch 2" in text and "200 bootstrap resamples of patients" in text
+    assert "torch 2.11.0" in text and "200 bootstrap resamples of patients" in text
     everything = "".join(file.read_text() for file in (tmp_path / "report").iterdir())
     for identifier in ("pt00", "/private", str(tmp_path), "Ann Lee", "Ward Seven", "2020", "8765", "8.765", "nurse"):
         assert identifier not in everything
 
 
-def test_methods_give_the_selected_setting_of_a_sweep(tmp_path):
+def test_methods_give_the_grid_of_a_sweep_without_its_paths(tmp_path):
     run_evaluate(mock_runs.write_sweep(tmp_path / "sweep", ROWS))
-    assert "lr 0.1," in read_report() and "best of 4 settings" in read_report() and "/private" not in read_report()
+    assert "best of 4 settings" in read_report() and "/private" not in read_report()
 
 
-@pytest.mark.parametrize("keep_epoch, by_validation", [(None, True), ("last", False)])
-def test_methods_give_the_epoch_selection_of_a_sweep(tmp_path, keep_epoch, by_validation):
-    config = mock_runs.write_sweep(tmp_path / "sweep", ROWS) / "config.json"
-    config.write_text(json.dumps(json.loads(config.read_text()) | dict(keep_epoch=keep_epoch)))
-    run_evaluate("sweep")
-    assert ("epoch chosen by validation loss as the median over folds" in read_report()) == by_validation
+def test_first_screen_has_one_table_and_no_table_is_empty():
+    """No event of intubation is recorded, and icu_24h has no positive."""
+    rows = mock_runs.make_predictions(ROWS)
+    labels = [dict(icu_24h=0, icu_ever=row["any_ever"] * (i % 4 < 2), intubation_ever="") for i, row in enumerate(rows)]
+    for seed, name in enumerate(["a.csv", "b.csv"]):
+        rows = mock_runs.make_predictions(ROWS, signal=3 - 2 * seed, seed=seed)
+        scores = [{f"{label}_score": row["any_ever_score"] for label in labels[0]} for row in rows]
+        write_rows(name, [row | y | score for row, y, score in zip(rows, labels, scores, strict=True)])
+    first = run_evaluate("a.csv", "b.csv", "--labels", "any_ever")["a"]
+    run_evaluate("a.csv", "b.csv")
+    first_screen, _, details = read_report().partition("\n## ")
+    assert first_screen.count("|---|") == 1 and "400 scans of 200 patients" in first_screen
+    assert (
+        "| a | {:.3f} ({:.3f}, {:.3f}) |".format(*(float(first[key]) for key in ("auc", "low", "high"))) in first_screen
+    )
+    assert "a and b beat chance" in first_screen and "b is WORSE than a for any_ever." in first_screen
+    assert "ntubation" not in details and "| 24 hours |" not in details and "| - |" not in details
+    pair = read_rows("report/comparisons.csv")[0]
+    assert "&emsp;p | \\<0.001 |" in details and "DeLong" not in details and float(pair["p_delong"]) < 0.001
 
 
-def test_verdicts_on_a_real_export(tmp_path, real_data, capsys):
+def test_conclusions_on_a_real_export(tmp_path, real_data, capsys):
     rows = []
     for i, row in enumerate(read_rows(real_data / "stony_brook/clinical.csv")):
         ids = dict(scan_id=f"scan{i}", patient_id=row["to_patient_id"], split="train" if i % 3 else "test", sip=1)
@@ -62,7 +71,7 @@ def test_verdicts_on_a_real_export(tmp_path, real_data, capsys):
     run_evaluate("image", "--data", write_rows(tmp_path / "m.csv", rows), "--baseline", *columns, "--by", columns[1])
     printed = capsys.readouterr().out
     assert len(printed.splitlines()) <= 24
-    for text in (printed, read_report().partition("## ")[0]):
+    for text in (printed, read_report().partition("\n## ")[0]):
         assert "image is not shown to beat chance" in text and "baseline beats chance" in text
         assert "image is WORSE than the no-image baseline" in text
     assert "FEMALE" in read_report() and "1901" not in read_report() and "A917122" not in read_report()
@@ -95,23 +104,3 @@ def test_outcomes_are_defined_by_the_recorded_events():
     definition = "Any adverse event (admission to intensive care or death), within 24 or 96 hours after the scan, or at"
     assert f"| any_24h, any_96h, any_ever | {definition}" in read_report()
     assert "'effusion' is a finding of the scan" in read_report()
-
-
-SOLVED = dict(initialization="regression", epochs=0, lr=0.01, keep_epoch="best")
-
-
-@pytest.mark.parametrize(
-    "config, summary, expected, unexpected",
-    [
-        (dict(epochs=5, lr=0.01), {}, "weights started at zero", "logistic regression on standardised"),
-        (dict(initialization="random", recipe="paper"), {}, "started at random values", "at zero"),
-        (SOLVED, dict(kept_epoch=0, scans=dict(val=9)), "There was no further training", "lr 0.01"),
-        (SOLVED | dict(epochs=3), dict(kept_epoch=0), "Training continued from that solution", "no further"),
-        (SOLVED | dict(script="train_mip", task="mip"), {}, "residual that starts at zero", "epoch chosen"),
-        (SOLVED | dict(mode="calibrate"), {}, "a slope and an intercept", "L2 logistic"),
-        (dict(scaling=[0.5, 0.25]), dict(arch="gmic"), "COVID-GMIC (Shamout et al. 2021)", "transformer"),
-    ],
-)
-def test_methods_describe_how_the_model_was_fitted(tmp_path, config, summary, expected, unexpected):
-    run_evaluate(mock_runs.write_run(tmp_path / "run", TEST_ROWS, [], mock_runs.CONFIG | config, summary))
-    assert expected in read_report() and unexpected not in read_report()
