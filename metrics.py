@@ -446,7 +446,7 @@ def _compute_delong_components(sample: Sample) -> np.ndarray:
 
 
 def _get_bessel_factor(groups: np.ndarray) -> float:
-    count = len(np.unique(groups))
+    count = int(np.count_nonzero(np.bincount(groups)))
     return count / (count - 1)
 
 
@@ -547,7 +547,8 @@ def _fit_logistic_regression(
 
     def compute_loss_and_gradient(coefficients: np.ndarray) -> tuple[float, np.ndarray]:
         logits = inputs @ coefficients + offsets
-        loss = weights @ (np.logaddexp(0, logits) - targets * logits) + penalty * coefficients @ coefficients / 2
+        softplus = logits.clip(0) + np.log1p(np.exp(-np.abs(logits)))  # np.logaddexp is several times slower
+        loss = np.sum(weights * (softplus - targets * logits)) + penalty * coefficients @ coefficients / 2
         gradient = (weights * (special.expit(logits) - targets)) @ inputs + penalty * coefficients
         return loss / weights.sum(), gradient / weights.sum()
 
@@ -625,8 +626,9 @@ def compute_calibration_curve(sample: Sample) -> np.ndarray:
 
 def compute_net_benefit(sample: Sample, thresholds: np.ndarray, prevalence: float) -> np.ndarray:
     """Return the decision curve: true positives per scan, minus false positives weighted by each threshold's odds."""
+    limits = np.nextafter(thresholds, -np.inf)  # a score at the threshold is flagged
     sensitivity, false_rate = (
-        np.average(sample.scores[mask] >= thresholds[:, None], 1, sample.weights[mask])
+        1 - count_lower_scores(limits, sample.scores[mask], sample.weights[mask]) / sample.weights[mask].sum()
         for mask in (sample.y, ~sample.y)
     )
     return prevalence * sensitivity - (1 - prevalence) * false_rate * thresholds / (1 - thresholds)

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
@@ -68,7 +69,11 @@ def parse_predictions(table: Table) -> PredictionTable:
 
 def read_score_column(table: Table, column: str, required: bool = True) -> np.ndarray:
     """Return scores on any scale. Reject a likely missing-value code, which would be ranked as a score."""
-    scores = table.read_numbers(column, required=required)
+    scores = np.array([np.nan])
+    with suppress(ValueError):  # NumPy parses plain numbers ten times faster, but it also accepts 1_0 and inf
+        scores = np.array(table[column], np.float64)
+    if not np.isfinite(scores).all() or "_" in "".join(table[column]):
+        scores = table.read_numbers(column, required=required)
     if (code := find_sentinel(scores)) is not None and not np.isin(scores[~np.isnan(scores)], (-1, 0, 1)).all():
         message = "looks like a missing-value code; remove the row, or blank the cell of a reader"
         raise table.make_error(int((scores == code).argmax()), column, message)

@@ -86,7 +86,7 @@ class Analysis:
 
     def get_se_factor(self, mask: np.ndarray, *models: str) -> float:
         """Return the largest correction for cross-validation that any of `models` needs on the scans in `mask`."""
-        fold_counts = [len(np.unique(self.study.run_indices[model][mask])) for model in models]
+        fold_counts = [int(np.count_nonzero(np.bincount(self.study.run_indices[model][mask]))) for model in models]
         return max(map(metrics.compute_cv_se_factor, fold_counts))
 
     def build_sample(self, model: str, label: str, mask: np.ndarray, se_factor: float = 1) -> Sample:
@@ -158,7 +158,7 @@ class Analysis:
             row |= flatten_interval(name, interval)
 
         # With a yes/no outcome, a patient's later scans may follow the event.
-        if not is_finding and study.is_untimed(label) and len(np.unique(patients)) < len(patients):
+        if not is_finding and study.is_untimed(label) and row.get("patients", len(y)) < len(y):
             mask = study.select_first_scans(scored)
             first, first_bootstraps = self._estimate_auc(model, label, mask, mask, se_factor)
             interval = metrics.Interval(first.auc, *metrics.compute_auc_interval(first, first_bootstraps[0]))

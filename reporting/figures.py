@@ -15,7 +15,6 @@ from cohort.labels import TASKS, WINDOWS
 from cohort.manifest import get_label_names, get_task_mask
 from metrics import Sample
 from reporting.analysis import Analysis, Row
-from reporting.render import FIGURE_DPI
 from reporting.runs import RunsByModel
 from reporting.study import Study, get_event
 from reporting.tables import format_event, format_label, format_window
@@ -90,7 +89,8 @@ def write_figures(
         }
         for name, figure in figures.items():
             if figure:
-                figure.savefig(directory / f"{name}.png", dpi=FIGURE_DPI, pil_kwargs={"compress_level": 3})
+                dpi = 250 if name == "forest" else 150
+                figure.savefig(directory / f"{name}.png", dpi=dpi, pil_kwargs={"compress_level": 3})
                 figure.savefig(directory / f"{name}.pdf", metadata={"CreationDate": None})
     return {name: CAPTIONS[name] for name, figure in figures.items() if figure}
 

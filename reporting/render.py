@@ -12,7 +12,6 @@ from PIL import Image
 from utils.cli import import_optional
 
 INDENT = "  "  # a cell with this prefix is indented under the row above it
-FIGURE_DPI = 200
 MARKDOWN_SPECIAL = re.compile(r"[\\`*\[\]<>|$~&!#]|(?<![^\W_])_|_(?![^\W_])")  # an _ inside a word needs no escape
 LIST_MARKER = re.compile(r"^(\d*)([-+.)] )")
 LATEX_ESCAPES = {char: "\\" + char for char in "&%$#_{}"}
@@ -90,7 +89,7 @@ def render_html(markdown: str, figure_directory: Path) -> str:
     for token in (child for block in tokens for child in block.children or () if child.type == "image"):
         path = figure_directory / token.attrs["src"]
         with Image.open(path) as image:
-            token.attrs["width"] = image.width * 120 // FIGURE_DPI
+            token.attrs["width"] = round(120 * image.width / image.info.get("dpi", [120])[0])
         token.attrs["src"] = f"data:image/png;base64,{base64.b64encode(path.read_bytes()).decode()}"
     return f"{HTML_HEAD}{parser.renderer.render(tokens, parser.options, {})}</body></html>\n"
 

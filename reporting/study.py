@@ -89,7 +89,8 @@ class Study:
         self.tables = [file.table for file in all_files]
 
         # Ground truth covers the scored labels and their other windows, which tell when a scan was censored.
-        self.labels = list({to_snake_case(label): label for file in all_files for label in file.labels}.values())
+        scored_labels = [label for model in models for file in files[model] for label in file.labels]
+        self.labels = list({to_snake_case(label): label for label in scored_labels}.values())
         columns = sorted({name for table in [*self.tables, manifest] if table is not None for name in table.columns})
         windows = [window for label in self.labels for window in find_windows(label, columns)]
         self.y_true = {label: self.make_nan_array() for label in [*self.labels, *windows]}

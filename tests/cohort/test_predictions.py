@@ -1,6 +1,8 @@
 import numpy as np
+import pytest
 
 from cohort.predictions import read_predictions, write_predictions
+from utils.cli import InputError
 
 
 def test_predictions_format_and_round_trip(tmp_path):
@@ -30,3 +32,10 @@ def test_empty_predictions_file_has_a_header(tmp_path):
     write_predictions(file, {"scan_id": []}, ["x"], np.empty((0, 1)), {"x": np.empty(0)})
     assert file.read_text() == "scan_id,x,x_score\n"
     assert read_predictions(file).scans == []
+
+
+@pytest.mark.parametrize("cell", ["1_0", "inf", "1e999", "nan", "", "0x1", "999", "-1"])
+def test_a_score_that_is_not_a_plain_number_or_is_a_code_is_rejected_by_line(tmp_path, cell):
+    (tmp_path / "p.csv").write_text(f"scan_id,x_score\na,0.5\nb,{cell}\nc,0\n")
+    with pytest.raises(InputError, match="line 3: x_score"):
+        read_predictions(tmp_path / "p.csv").read_scores("x")
