@@ -44,11 +44,11 @@ def read_image(row: dict[str, str], side: int = 224) -> Image.Image:
     return Image.open(row["path"]).convert("L").resize((side, side), Image.Resampling.BILINEAR)
 
 
-def build_densenet(weights: Path, output_count: int, device: str) -> nn.Module:
+def build_densenet(output_count: int, args: argparse.Namespace) -> nn.Module:
     network = torchvision.models.densenet121()
-    network.load_state_dict(torch.load(weights))
+    network.load_state_dict(torch.load(args.weights))
     network.classifier = nn.Linear(1024, output_count) if output_count else nn.Identity()
-    return network.to(device)
+    return network.to(args.device, memory_format=torch.channels_last if args.bf16 else torch.contiguous_format)
 
 
 def enable_autocast(args: argparse.Namespace) -> torch.autocast:
@@ -56,8 +56,8 @@ def enable_autocast(args: argparse.Namespace) -> torch.autocast:
 
 
 @torch.inference_mode()
-def run_network(rows: Rows, output_count: int, args: argparse.Namespace) -> np.ndarray:
-    network = build_densenet(args.weights, output_count, args.device).eval()
+def run_network(network: nn.Module, rows: Rows, args: argparse.Namespace) -> np.ndarray:
+    network.eval()
     images = Items(len(rows), lambda i: TO_INPUT(read_image(rows[i])))
     with enable_autocast(args):
         loader = DataLoader(images, 32, num_workers=WORKERS if len(rows) > 1 else 0)
@@ -65,18 +65,20 @@ def run_network(rows: Rows, output_count: int, args: argparse.Namespace) -> np.n
 
 
 def run_prediction(rows: Rows, args: argparse.Namespace) -> None:
-    np.savetxt(args.weights.with_name("baseline.csv"), 1 / (1 + np.exp(-run_network(rows, len(LABELS), args))))
+    logits = run_network(build_densenet(len(LABELS), args), rows, args)
+    np.savetxt(args.weights.with_name("baseline.csv"), 1 / (1 + np.exp(-logits)))
 
 
 def run_study(rows: Rows, args: argparse.Namespace) -> None:
-    """Nested cross-validation of a logistic regression on frozen features. Prints the mean AUC within folds."""
+    """Cross-validate a logistic regression on frozen features, and print the mean AUC within folds."""
     from sklearn.linear_model import LogisticRegressionCV
     from sklearn.metrics import roc_auc_score
     from sklearn.model_selection import StratifiedGroupKFold, cross_val_predict
     from sklearn.pipeline import make_pipeline
     from sklearn.preprocessing import StandardScaler
 
-    features, patients, aucs = run_network(rows, 0, args), [row["patient_id"] for row in rows], []
+    features = run_network(build_densenet(0, args), rows, args)
+    patients, aucs = [row["patient_id"] for row in rows], []
     for label in LABELS:
         y = np.array([int(row[label]) for row in rows])
         model = make_pipeline(StandardScaler(), LogisticRegressionCV(scoring="neg_log_loss"))
@@ -89,7 +91,8 @@ def run_study(rows: Rows, args: argparse.Namespace) -> None:
 def train_network(
     items: Items, optimizer: Any, compute_loss: Callable[..., Tensor], args: argparse.Namespace, **options: Any
 ) -> None:
-    loader = DataLoader(items, args.batch_size, True, num_workers=WORKERS, persistent_workers=True, **options)
+    options |= dict(num_workers=WORKERS, persistent_workers=True, pin_memory=args.device != "cpu")
+    loader = DataLoader(items, args.batch_size, True, **options)
     for epoch in range(args.epochs):
         for batch in loader:
             with enable_autocast(args):
@@ -100,23 +103,34 @@ def train_network(
         print(f"epoch {epoch + 1}  loss {loss.item():.4f}", flush=True)
 
 
-def run_finetuning(rows: Rows, args: argparse.Namespace) -> None:
+def run_finetuning(all_rows: Rows, args: argparse.Namespace) -> None:
+    """Train on the training split. If there is a validation split, print the final mean AUC on it."""
+    rows, val_rows = ([row for row in all_rows if row["split"] == split] for split in ("train", "val"))
     images, augment = list(ThreadPoolExecutor().map(read_image, rows)), T.Compose([*FLIPS, TO_INPUT])
-    y = torch.tensor([[float(row[label]) for label in LABELS] for row in rows])
-    network = build_densenet(args.weights, len(LABELS), args.device)
+    y, val_y = (
+        torch.tensor([[float(row[label]) for label in args.labels] for row in part]) for part in (rows, val_rows)
+    )
+    network = build_densenet(len(args.labels), args)
+    if args.compile:
+        network.compile(mode="reduce-overhead")
 
     def compute_loss(x: Tensor, y: Tensor) -> Tensor:
-        return F.binary_cross_entropy_with_logits(network(x.to(args.device)), y.to(args.device))
+        logits = network(x.to(args.device, non_blocking=True))
+        return F.binary_cross_entropy_with_logits(logits, y.to(args.device, non_blocking=True))
 
     items = Items(len(rows), lambda i: (augment(images[i]), y[i]))
     train_network(items, torch.optim.Adam(network.parameters(), 1e-4), compute_loss, args)
+    if val_rows:
+        from sklearn.metrics import roc_auc_score
+
+        print(roc_auc_score(val_y, run_network(network, val_rows, args)))
 
 
 def run_mip_finetuning(rows: Rows, args: argparse.Namespace) -> None:
     images, augment = list(ThreadPoolExecutor().map(read_image, rows)), T.Compose([*FLIPS, TO_INPUT])
     y = torch.tensor([[float(row[label]) for label in LABELS] for row in rows])
     patients, hours = np.array([row["patient_id"] for row in rows]), np.array([float(row["hours"]) for row in rows])
-    encoder = build_densenet(args.weights, 64, args.device)
+    encoder = build_densenet(64, args)
     transformer, head = nn.TransformerEncoderLayer(64, 2, 128, batch_first=True), nn.Linear(64, len(LABELS))
     network = nn.ModuleList([encoder, transformer, head]).to(args.device)
 
@@ -139,16 +153,19 @@ def run_moco(rows: Rows, args: argparse.Namespace) -> None:
     blur = T.RandomApply([T.GaussianBlur(9)])
     noise = T.RandomApply([T.Lambda(lambda x: x + torch.randn(x.shape[1:]) / np.random.uniform(4, 8))])
     augment = T.Compose([T.RandomResizedCrop(224, (0.2, 1)), *FLIPS, blur, T.RandomEqualize(1), TO_INPUT, noise])
-    encoder_q = build_densenet(args.weights, 128, args.device)
+    encoder_q = build_densenet(128, args)
     encoder_k = copy.deepcopy(encoder_q).requires_grad_(False)
+    if args.compile:
+        encoder_q.compile()
+        encoder_k.compile()
     queue = F.normalize(torch.randn(65536, 128, device=args.device))
 
     def compute_loss(x_q: Tensor, x_k: Tensor) -> Tensor:
         nonlocal queue
         with torch.no_grad():
             torch._foreach_lerp_(list(encoder_k.parameters()), list(encoder_q.parameters()), 0.001)
-            keys = F.normalize(encoder_k(x_k.to(args.device)).float())
-        queries = F.normalize(encoder_q(x_q.to(args.device)).float())
+            keys = F.normalize(encoder_k(x_k.to(args.device, non_blocking=True)).float())
+        queries = F.normalize(encoder_q(x_q.to(args.device, non_blocking=True)).float())
         logits = torch.cat([(queries * keys).sum(1, keepdim=True), queries @ queue.T], 1) / 0.07
         queue = torch.cat([keys, queue[: -len(keys)]])
         return -logits.log_softmax(1)[:, 0].mean()
@@ -175,7 +192,10 @@ def main() -> None:
     parser.add_argument("--epochs", type=int, default=2)
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--bf16", action="store_true", help="run the network under autocast")
+    parser.add_argument("--compile", action="store_true", help="for fine-tuning and MoCo")
+    parser.add_argument("--labels", nargs="+", default=LABELS, help="for fine-tuning")
     args = parser.parse_args()
+    torch.backends.cudnn.benchmark = args.job in ("ft", "moco")
     with open(args.manifest) as file:
         rows = [row | {"path": str(args.manifest.parent / row["path"])} for row in csv.DictReader(file)]
     JOBS[args.job](rows, args)

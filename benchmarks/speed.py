@@ -5,24 +5,22 @@ python -m benchmarks.speed --out runs/speed --only study predict --study-sizes 6
 """
 
 import argparse
-import re
 import shutil
 from pathlib import Path
 
-import numpy as np
 import torch
 import torchvision
 
 from benchmarks import synthetic_cohort
 from benchmarks.baseline import LABELS
-from benchmarks.timing import Measurement, measure_command
+from benchmarks.timing import Measurement, measure_command, measure_epochs
 from training import pretrained, runtime
 from utils.tables import read_table
 
 JOBS = ["study", "predict", "ft", "moco", "mip"]
 PREDICTED_COUNT = 300
-CPU_TRAINING = {"ft": (96, 32, 3), "moco": (96, 32, 3), "mip": (64, 8, 2)}  # scans, batch size and epochs
-GPU_TRAINING = {"ft": (2048, 32, 3), "moco": (2048, 128, 3), "mip": (2048, 32, 3)}
+CPU_TRAINING = {"ft": (96, 32, 4), "moco": (96, 32, 4), "mip": (64, 8, 3)}  # scans, batch size and epochs
+GPU_TRAINING = {"ft": (4096, 32, 3), "moco": (4096, 128, 3), "mip": (2048, 32, 3)}
 SCRIPTS = {"ft": "finetune_single.py", "moco": "moco_pretrain.py", "mip": "train_mip.py"}
 
 
@@ -34,19 +32,22 @@ class Benchmark:
         self.init_flags = ["--init", self.weights, "--scaling", "imagenet"]
 
     def write_weights(self) -> None:
-        """ImageNet's, for an AUC. The time of a training step does not depend on them, and a GPU may be offline."""
+        """An AUC needs ImageNet's weights. A training step's time does not, and a GPU may be offline."""
         network = torchvision.models.densenet121()
         if self.device == "cpu":
             network.features.load_state_dict(pretrained.load_pretrained("imagenet").encoder.features.state_dict())
         torch.save(network.state_dict(), self.weights)
 
-    def measure_peers(self, job: str, manifest: Path, *flags: object) -> dict[str, Measurement]:
-        command = ["-W", "ignore", "benchmarks/baseline.py", job, manifest, self.weights, "--device", self.device]
-        peers = {"fp32": measure_command(*command, *flags)}
-        return peers | {"bf16": measure_command(*command, *flags, "--bf16")} if self.peer_has_bf16 else peers
+    def get_peer_argv(self, job: str, manifest: Path) -> list[object]:
+        return ["-W", "ignore", "benchmarks/baseline.py", job, manifest, self.weights, "--device", self.device]
+
+    def measure_peers(self, job: str, manifest: Path) -> dict[str, Measurement]:
+        argv = self.get_peer_argv(job, manifest)
+        peers = {"fp32": measure_command(*argv)}
+        return peers | {"bf16": measure_command(*argv, "--bf16")} if self.peer_has_bf16 else peers
 
     def measure_study(self, script: str, manifest: Path) -> tuple[Measurement, float]:
-        """A nested sweep and its report, and the mean AUC."""
+        """Measure a nested sweep and its report, and return the mean AUC too."""
         out = manifest.with_suffix("") / script
         flags = ["--data", manifest, *self.init_flags, "--mode", "cl", "--labels", *LABELS, *self.runtime_flags]
         sweep = measure_command("sweep.py", "--out", out, "--nested", "--", script, *flags)
@@ -73,23 +74,33 @@ class Benchmark:
             peers = self.measure_peers("predict", table)
             print_rows(f"predict.py, {scan_count} images", peers, measure_command("predict.py", *flags))
 
-    def compare_training(self, job: str, variants: list[list[str]]) -> None:
-        scan_count, batch_size, epochs = (CPU_TRAINING if self.device == "cpu" else GPU_TRAINING)[job]
-        manifest = synthetic_cohort.write_manifest(self.out / "cohort", scan_count, split="train")
+    def compare_training(self, job: str, is_compiled: bool) -> None:
+        """Time an epoch with default flags, and with --freeze-stages 0, which does the same work as the peer."""
+        is_cpu = self.device == "cpu"
+        scan_count, batch_size, epochs = (CPU_TRAINING if is_cpu else GPU_TRAINING)[job]
+        manifest = synthetic_cohort.write_manifest(self.out / "small-cohort", scan_count, "train", size=(512, 512))
         shared_flags = ["--batch-size", batch_size, "--epochs", epochs]
-        peers = {name: get_epoch_time(peer) for name, peer in self.measure_peers(job, manifest, *shared_flags).items()}
-        flags = ["--data", manifest, *self.init_flags, *shared_flags, *self.runtime_flags]
-        flags += ["--probe-every", 0] if job == "moco" else ["--fold", "none", "--labels", *LABELS]
-        for i, variant in enumerate(variants):
-            result = measure_command(SCRIPTS[job], *flags, *variant, "--out", self.out / f"{job}-{i}")
-            title = f"An epoch of {' '.join([SCRIPTS[job], *variant])}, {scan_count:,} scans"
-            print_rows(title, peers, get_epoch_time(result))
+        peers = {"fp32": [], "bf16": ["--bf16"]} if self.peer_has_bf16 else {"fp32": list[str]()}
+        if not is_cpu and job != "ft" and self.peer_has_bf16:  # its batches are large, so bf16 is faster
+            del peers["fp32"]
+        variants = {
+            "ft": ["", "--freeze-stages 0"],
+            "moco": ["--recipe paper --mlp"],
+            "mip": ["", "--freeze-stages 0", "--freeze-stages 0 --batching sequences"],
+        }[job]
+        if is_compiled and job != "mip":
+            peers["compiled"] = [*list(peers.values())[-1], "--compile"]
+            variants.append(f"{variants[-1]} --compile")
 
-
-def get_epoch_time(result: Measurement) -> Measurement:
-    """The mean time between the lines that end two epochs, so it includes whatever is saved after each."""
-    lines = zip(result.output.splitlines(), result.line_times, strict=True)
-    return result._replace(seconds=np.diff([time for line, time in lines if re.match("epoch [1-9]", line)]).mean())
+        peer_argv = [*self.get_peer_argv(job, manifest), *shared_flags]
+        argv = [SCRIPTS[job], "--data", manifest, *self.init_flags, *shared_flags, *self.runtime_flags]
+        argv += ["--probe-every", 0] if job == "moco" else ["--fold", "none", "--labels", *LABELS]
+        commands = [[*peer_argv, *flags] for flags in peers.values()]
+        commands += [[*argv, *flags.split(), "--out", self.out / f"{job}-{i}"] for i, flags in enumerate(variants)]
+        results = measure_epochs(commands, start_together=not is_cpu and job != "mip")
+        for flags, result in zip(variants, results[len(peers) :], strict=True):
+            title = f"An epoch of {SCRIPTS[job]} {flags}, {scan_count:,} scans"
+            print_rows(title, dict(zip(peers, results, strict=False)), result)
 
 
 def print_rows(title: str, peers: dict[str, Measurement], result: Measurement) -> None:
@@ -105,7 +116,7 @@ def main() -> None:
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--precision", default="auto")
     parser.add_argument("--only", nargs="+", choices=JOBS, default=JOBS)
-    parser.add_argument("--compile", action="store_true", help="also time MoCo with that flag")
+    parser.add_argument("--compile", action="store_true", help="also time fine-tuning and MoCo compiled, on both sides")
     args = parser.parse_args()
     args.out.mkdir(parents=True)
     device, _ = runtime.configure_device(args.device, args.precision)
@@ -117,13 +128,8 @@ def main() -> None:
         benchmark.compare_studies(scan_count)
     if "predict" in args.only:
         benchmark.compare_prediction()
-    variants: dict[str, list[list[str]]] = {
-        "ft": [[]],
-        "moco": [[], *[["--compile"]] * args.compile],
-        "mip": [[], ["--batching", "sequences"]],
-    }
-    for job in filter(args.only.__contains__, variants):
-        benchmark.compare_training(job, variants[job])
+    for job in filter(SCRIPTS.__contains__, args.only):
+        benchmark.compare_training(job, args.compile)
     shutil.rmtree(args.out)
 
 

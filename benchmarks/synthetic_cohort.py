@@ -14,7 +14,7 @@ SIZE = (2544, 3056)
 
 
 def sample_cohort(scan_count: int) -> tuple[list[dict], list[dict]]:
-    """Scans and events. About 6.5 scans a patient, skewed, as in the paper's MIP set. A smaller cohort is a prefix."""
+    """Return scans and events, with about 6.5 scans a patient as in the paper. A smaller cohort is a prefix."""
     rng = np.random.default_rng(0)
     scans: list[dict] = []
     events: list[dict] = []
@@ -30,17 +30,17 @@ def sample_cohort(scan_count: int) -> tuple[list[dict], list[dict]]:
     return scans[:scan_count], [event for event in events if event["patient_id"] in patients]
 
 
-def write_scans(directory: Path, scan_count: int) -> Path:
-    """A scans table, and those of its images that do not exist yet."""
+def write_scans(directory: Path, scan_count: int, size: tuple[int, int] = SIZE) -> Path:
+    """Write a scans table, and those of its images that do not exist yet."""
     directory.mkdir(exist_ok=True)
     scans, _ = sample_cohort(scan_count)
-    noise = Image.fromarray(np.random.default_rng(0).integers(0, 9, SIZE[::-1], np.uint8))
+    noise = Image.fromarray(np.random.default_rng(0).integers(0, 9, size[::-1], np.uint8))
 
     def write_image(index: int) -> None:
         rng, file = np.random.default_rng(index), directory / scans[index]["path"]
         if not file.exists():
             pixels = synthetic.draw_chest(scans[index]["opacity"], rng.normal(size=3), rng, 128)
-            image = Image.fromarray(pixels).resize(SIZE, Image.Resampling.BILINEAR)
+            image = Image.fromarray(pixels).resize(size, Image.Resampling.BILINEAR)
             ImageChops.add(image, noise).save(file, quality=90)
 
     with ThreadPoolExecutor() as pool:
@@ -49,12 +49,12 @@ def write_scans(directory: Path, scan_count: int) -> Path:
     return directory / "scans.csv"
 
 
-def write_manifest(directory: Path, scan_count: int, split: str | None = None) -> Path:
+def write_manifest(directory: Path, scan_count: int, split: str | None = None, size: tuple[int, int] = SIZE) -> Path:
     """With `split`, all scans are in that one."""
     manifest = directory / f"manifest-{scan_count}-{split}.csv"
     manifest.unlink(missing_ok=True)
     write_rows(directory / "events.csv", ["patient_id", "event", "time"], sample_cohort(scan_count)[1])
-    tables = ["--scans", write_scans(directory, scan_count), "--events", directory / "events.csv"]
+    tables = ["--scans", write_scans(directory, scan_count, size), "--events", directory / "events.csv"]
     measure_command("prepare.py", *tables, "--time-format", "hours", "--out", manifest)
     if split:
         columns = read_table(manifest, ["split"]).columns

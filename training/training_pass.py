@@ -1,7 +1,7 @@
 """How an encoder runs in a training step: with frozen stages, in bounded memory, compiled, and in CUDA graphs."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from typing import Any, cast
 
@@ -97,7 +97,7 @@ class TrainingPass:
             torch._dynamo.maybe_mark_dynamic(images, 0)
         return self.network(images)
 
-    def _capture_graph(self, image_count: int, precision: torch.dtype, pool: Any) -> Callable[[Tensor], Tensor]:
+    def _capture_graph(self, image_count: int, precision: torch.dtype, pool: Any) -> Any:
         encoder = self.network.encoder
         images = 255 * torch.rand(image_count, 1, encoder.input_size, encoder.input_size, device=encoder.device)
         if self.is_dynamic:

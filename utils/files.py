@@ -51,21 +51,22 @@ def _open_replacement(path: Path, mode: str, options: dict[str, Any]) -> Iterato
 def create_staging_directory(parent: Path) -> Iterator[Path]:
     """Yield a temporary directory in `parent`, after removing those that killed processes left there.
 
-    A live process holds a lock on its directory. The lock on `parent` covers the moment before it has acquired that.
+    A live process holds a lock on its directory, which gets its final name only then.
     """
-    staging = parent / f".{os.urandom(8).hex()}.partial"
-    with ExitStack() as cleanup:
-        with _try_lock(parent, fcntl.LOCK_EX):
-            _remove_abandoned_partials(parent)
-            staging.mkdir()
-            cleanup.enter_context(_try_lock(staging, fcntl.LOCK_EX))
-        cleanup.callback(shutil.rmtree, staging, ignore_errors=True)
-        yield staging
+    _remove_abandoned_partials(parent)
+    new_directory = parent / f".{os.urandom(8).hex()}"
+    new_directory.mkdir()
+    with _try_lock(new_directory):
+        staging = new_directory.rename(f"{new_directory}.partial")
+        try:
+            yield staging
+        finally:
+            shutil.rmtree(staging, ignore_errors=True)
 
 
 def _remove_abandoned_partials(directory: Path) -> None:
     for path in directory.glob(PARTIAL_PATTERN):
-        with suppress(OSError), _try_lock(path, fcntl.LOCK_EX | fcntl.LOCK_NB) as is_abandoned:
+        with suppress(OSError), _try_lock(path) as is_abandoned:
             if is_abandoned and path.is_dir():
                 shutil.rmtree(path)
             elif is_abandoned:
@@ -73,14 +74,14 @@ def _remove_abandoned_partials(directory: Path) -> None:
 
 
 @contextmanager
-def _try_lock(path: Path, operation: int) -> Iterator[bool]:
+def _try_lock(path: Path) -> Iterator[bool]:
     """Yield whether the lock was acquired. A file system without locks never grants one."""
     with ExitStack() as cleanup:
         is_acquired = False
         with suppress(OSError):
             descriptor = os.open(path, os.O_RDONLY)
             cleanup.callback(os.close, descriptor)
-            fcntl.flock(descriptor, operation)
+            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
             is_acquired = True
         yield is_acquired
 
