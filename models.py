@@ -122,7 +122,7 @@ class RiskModel(nn.Module):
         self.image_size = getattr(encoder, "input_size", 224)
         self.task: str | None = None
         self.clinical_columns: list[dict[str, Any]] = []
-        self.feature_mean: Tensor | None = None  # over the training images; heatmaps are relative to it
+        self.feature_mean: list[float] | None = None  # over the training images; heatmaps are relative to it
 
     def extract_features(self, x: Tensor) -> Tensor:
         """Return the features [N, width] of images. The precomputed features of a frozen encoder pass through."""

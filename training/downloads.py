@@ -6,6 +6,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 import torch
+from filelock import FileLock
 
 from training import external
 from utils.cli import InputError
@@ -39,13 +40,14 @@ def fetch_url(url: str) -> Path:
 def _fetch_file(url: str, name: str, verify: Callable[[Path], object]) -> Path:
     """Return the file `name`. If it is absent, download it, and keep it unless `verify` raises an InputError."""
     file = Path(torch.hub.get_dir(), "checkpoints", name)
-    if file.exists():
-        return file
-    file.parent.mkdir(parents=True, exist_ok=True)
-    with create_staging_directory(file.parent) as staging:
-        try:
-            torch.hub.download_url_to_file(url, str(staging / name))
-            verify(staging / name)  # a proxy may answer with an error page
-        except (OSError, http.client.HTTPException, InputError) as error:
-            raise InputError(f"--init: the download failed ({error}). Offline, save {url} as {file}") from None
-        return (staging / name).replace(file)
+    if not file.exists():
+        file.parent.mkdir(parents=True, exist_ok=True)
+        with FileLock(file.parent.with_name(".cxr-prognosis.lock")), create_staging_directory(file.parent) as staging:
+            try:
+                if not file.exists():  # another rank may have held the lock
+                    torch.hub.download_url_to_file(url, str(staging / name))
+                    verify(staging / name)  # a proxy may answer with an error page
+                    (staging / name).replace(file)
+            except (OSError, http.client.HTTPException, InputError) as error:
+                raise InputError(f"--init: the download failed ({error}). Offline, save {url} as {file}") from None
+    return file

@@ -196,7 +196,7 @@ def finish_run(
     if _get_last_output(args) == "model.pt":
         stride = 1 if args.mode == "cl" else 1 + (len(dataset.train_rows) - 1) // FEATURE_MEAN_IMAGES
         training_features = evaluator.compute_features(dataset.train_rows[::stride], torch.float32)
-        model.feature_mean = torch.from_numpy(training_features.mean(0))
+        model.feature_mean = training_features.mean(0).tolist()
     is_selected = run.epoch > 0 and args.keep_epoch == "best" and len(dataset.val_rows) > 0
     results = run.initialization | {"trained_epochs": run.epoch, "kept_epoch": kept_epoch}
     results["epoch_selection"] = "validation loss" if is_selected else "fixed"

@@ -52,7 +52,7 @@ def compute_maps(
 def _get_reference_features(classifier: FeatureClassifier, rows: np.ndarray) -> Tensor:
     """Return the mean features of the training images or, for a model that does not store them, of the scored ones."""
     if classifier.model.feature_mean is not None:
-        return classifier.model.feature_mean
+        return torch.tensor(classifier.model.feature_mean)
     print("This model does not store its average training image, so its maps are relative to the average scored image")
     return torch.from_numpy(classifier.features[np.searchsorted(classifier.feature_rows, rows)].mean(0))
 

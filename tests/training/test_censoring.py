@@ -81,4 +81,5 @@ def test_hazard_regression_converges_for_events_and_for_any():
     for labels in (slice(0, 6), slice(6, 9)):
         loss = head.compute_losses(features @ weight + solution.bias[0] - 2, y)[:, labels].sum()
         [gradient] = torch.autograd.grad(loss + (penalty * weight**2).sum() / 2, weight)
-        assert gradient[:, labels].abs().max() < 0.05 and weight[:2, labels].abs().max() > 0.05
+        assert (gradient / (penalty + 100).sqrt())[:, labels].abs().max() < 2e-3
+    assert weight[0, :3].min() > 0.2 and weight[1, 3:6].min() > 0.2

@@ -27,18 +27,18 @@ def compute_maps(model, paths, label):
     return np.array(heatmaps.compute_maps([classifier], rows, paths, label))
 
 
-@pytest.fixture(scope="module")
-def lesion_run(tmp_path_factory):
-    """Return a default frozen run, and its rows. A positive image has a lesion in one of the 4 x 4 cells."""
+@pytest.fixture
+def lesion_run(tiny_densenet, tmp_path_factory):
+    """Return a default frozen run, and its rows. A positive image has a lesion of 3 x 3 of its 16 x 16 cells."""
     directory, rng, rows = tmp_path_factory.mktemp("lesions"), np.random.default_rng(0), []
     for i in range(120):
-        pixels, (top, left) = synthetic.draw_chest(0.2, rng.normal(size=3), rng, 128), rng.integers(1, 3, 2)
+        pixels, (top, left) = synthetic.draw_chest(0.2, rng.normal(size=3), rng, 128), rng.integers(2, 11, 2)
         if i % 2:
-            pixels[32 * top + 4 : 32 * top + 28, 32 * left + 4 : 32 * left + 28] = 255 * rng.integers(2, size=(24, 24))
+            pixels[8 * top : 8 * top + 24, 8 * left : 8 * left + 24] = 255 * rng.integers(2, size=(24, 24))
         Image.fromarray(pixels).save(directory / f"{i}.png")
         split = "train" if i < 100 else "test"
         rows.append(dict(path=directory / f"{i}.png", patient_id=i, split=split, lesion=i % 2, top=top, left=left))
-    flags = "--arch resnet18 --image-size 128 --mode cl --fold none --labels lesion --precision fp32".split()
+    flags = "--image-size 128 --mode cl --fold none --labels lesion --precision fp32".split()
     run_script("finetune_single", "--data", write_rows(directory / "m.csv", rows), *flags, "--out", directory / "run")
     return directory / "run", rows
 
@@ -49,18 +49,18 @@ def test_cells_are_the_centred_class_activation_map_and_sum_to_the_excess_logit(
     logits = model(features)[:, 0]
     np.testing.assert_allclose(actual.sum((1, 2)), logits[-4:] - logits[:100].mean(), atol=2e-3)
     x = augment.plain_view(data.read_image(paths[-1], data.stored_side(128))[None, None], 128)
-    centred = model.encoder.features(model.encoder.scale_input(x))[0] - features[:100].mean(0)[:, None, None]
+    centred = model.encoder.features(model.encoder.scale_input(x))[0].relu() - features[:100].mean(0)[:, None, None]
     np.testing.assert_allclose(
-        actual[-1], torch.einsum("c,chw->hw", model.head.linear.weight[0], centred) / 16, atol=1e-3
+        actual[-1], torch.einsum("c,chw->hw", model.head.linear.weight[0], centred) / 256, atol=1e-3
     )
 
 
 def test_map_finds_a_planted_lesion(lesion_run):
     run, rows = lesion_run
     maps = compute_maps(models.load(run).requires_grad_(False), [row["path"] for row in rows[101::2]], "lesion")
-    peaks = np.array([divmod(cells.argmax(), 4) for cells in maps])
-    distances = np.abs(peaks - [(row["top"], row["left"]) for row in rows[101::2]]).max(1)
-    assert distances.max() <= 1 and np.mean(distances == 0) >= 0.5
+    peaks = np.array([divmod(cells.argmax(), 16) for cells in maps])
+    offsets = peaks - [(row["top"], row["left"]) for row in rows[101::2]]
+    assert ((offsets >= 0) & (offsets < 3)).all()
 
 
 def test_images_share_one_diverging_scale(lesion_run, tmp_path):

@@ -201,7 +201,7 @@ def test_pretraining_finetuning_and_prediction_need_only_the_model_file(name, sm
     _, source = save_hub_model(name, tmp_path / "hub")
     flags, moco, run = ["--data", small_manifest, *SMALL_RUN_FLAGS[2:]], tmp_path / "moco", tmp_path / "run"
     assert "omit --arch" in get_error_message("train_mip", *flags, "--init", source, "--arch", "resnet18", "--out", run)
-    run_script("moco_pretrain", *flags, "--init", source, "--queue-size", 16, "--out", moco)
+    run_script("moco_pretrain", *flags, "--init", source, "--lr", 1e-4, "--out", moco)
     shutil.rmtree(tmp_path / "hub")
     digests = {checkpoint.compute_encoder_digest(load_encoder(str(file))) for file in moco.glob("*.pt")}
     assert len(digests) == 1

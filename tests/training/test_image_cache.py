@@ -32,7 +32,7 @@ def save_bmp(path, pixels):
 
 @pytest.fixture
 def paths(tmp_path):
-    return [str(save_bmp(tmp_path / f"{i}.bmp", make_pixels(i), "BMP")) for i in range(20)]
+    return [str(save_bmp(tmp_path / f"{i}.bmp", make_pixels(i))) for i in range(20)]
 
 
 def assert_matches_files(images):

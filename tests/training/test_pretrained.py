@@ -16,6 +16,7 @@ from helpers import ROOT, SMALL_RUN_FLAGS, load_encoder, run_script
 
 from models import Encoder
 from training import checkpoint, downloads, runtime
+from training.scaling import describe_scaling
 from utils.cli import InputError
 
 
@@ -137,7 +138,7 @@ def test_encoder_is_found_under_any_prefix(wrapper, prefix, infix, zipped, dense
     assert_same_features(rescaled, densenet, lambda x: (x - 5) / 50)
 
 
-def test_torchxrayvision(tmp_path, capsys):
+def test_torchxrayvision(tmp_path):
     net = torchvision.models.densenet121().eval()
     net.features.conv0, net.classifier = torch.nn.Conv2d(1, 64, 7, 2, 3, bias=False), torch.nn.Identity()
     net.register_buffer("op_threshs", torch.ones(18))
@@ -146,7 +147,7 @@ def test_torchxrayvision(tmp_path, capsys):
         load_encoder(str(tmp_path / "module.pt"))
     torch.save(net.state_dict(), tmp_path / "a.pt")
     assert_same_features(load_encoder(str(tmp_path / "a.pt")), net, lambda x: (2 * x[:, :1] / 255 - 1) * 1024)
-    assert "not equalised, mean 127.5, std 0.1245" in capsys.readouterr().out
+    assert "not equalised, mean 127.5, std 0.1245" in describe_scaling(load_encoder(tmp_path / "a.pt"))
 
 
 @pytest.mark.parametrize("arch", ["resnet18", "convnext_tiny", "densenet169"])
