@@ -42,6 +42,8 @@ def load_study(
         origin.attach_runs(models, files, origin_runs)
     origin_manifest = read_manifest(origin_manifest_path) if origin_manifest_path else None
     study = Study(models, files, manifest, origin_manifest, is_declared)
+    if "mean" in study.labels:
+        raise InputError("no label may be named 'mean', which denotes the mean over labels; rename its columns")
     leakage.exclude_leakage(study)
     study.exclude_withheld_scans()
     for name, [file, *_] in files.items():

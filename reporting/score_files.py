@@ -17,7 +17,7 @@ def read_score_table(argument: FileArgument) -> Table:
     pairs = [column.partition("=") for column in argument.columns]
     renames = [(name.strip(), source.strip()) for name, _, source in pairs if source]
     names = [name.strip() for name, _, _ in pairs]
-    table = read_table(argument.path, ["scan_id", *names], renames)
+    table = read_table(argument.path, list(dict.fromkeys(["scan_id", *names])), renames)
     if len(renames) == len(names):
         return table
     kept_names = [name for name in ("scan_id", "patient_id", "reader", "leakage", "model_id") if name in table]
@@ -31,13 +31,14 @@ def split_scores(
 
     A named column, or one called `score`, applies to each of `labels` that has no column X_score.
     """
-    parts = []
-    for column in [column for column in argument.columns if "=" not in column] or [""]:
+    named_columns, parts = [column for column in argument.columns if "=" not in column], []
+    others = table.replace_columns(table.drop_columns(*named_columns))
+    for column in named_columns or [""]:
         shared_scores = {}
         if (source := column or "score") in table:
             read_score_column(table, source, required=False)  # so that an error names this column, not its copies
-            shared_scores = {f"{label}_score": table[source] for label in labels if f"{label}_score" not in table}
-        scores = table.replace_columns(table.drop_columns(source) | shared_scores)
+            shared_scores = {f"{label}_score": table[source] for label in labels if f"{label}_score" not in others}
+        scores = others.replace_columns(others.columns | shared_scores)
         parts += [(column, reader, part) for reader, part in _split_by_reader(scores).items()]
     for column, reader, part in parts:
         name = " ".join(filter(None, [argument.name, reader, column]))

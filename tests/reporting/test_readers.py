@@ -115,3 +115,10 @@ def test_named_columns_of_another_model_are_not_averaged_with_the_readers():
     assert "no column grades" in get_error_message(
         "evaluate", "model.csv", "other.csv:grades,scan_id=fname", "--out", "x"
     )
+
+
+def test_a_blank_in_one_named_column_skips_only_that_scan():
+    rows = [dict(scan_id=row["scan_id"], a_score=a, b_score=b) for row, a, b in zip(TEST_ROWS, *RATINGS, strict=True)]
+    write_rows("wide.csv", [rows[0] | dict(a_score=""), *rows[1:]])
+    metric_rows = run_evaluate("model.csv", "wide.csv:a_score,b_score")
+    assert [int(metric_rows[name]["scans"]) for name in ("a_score", "b_score")] == [len(Y) - 1, len(Y)]
