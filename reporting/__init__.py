@@ -1,1 +1,1 @@
-"""From predictions to tables and figures. Nothing here imports torch."""
+"""Turn predictions into tables and figures. Nothing here imports torch."""

@@ -1,4 +1,4 @@
-"""--origin: link predictions files to the runs and the manifest behind them, and verify each link."""
+"""Link predictions files to the runs and the manifest that --origin names, and verify each link."""
 
 import filecmp
 import os

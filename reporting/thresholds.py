@@ -1,4 +1,4 @@
-"""--sensitivity: choose each model's thresholds on validation patients whom it does not score."""
+"""Choose each model's thresholds for --sensitivity, on validation patients whom it does not score."""
 
 import numpy as np
 

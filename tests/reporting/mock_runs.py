@@ -1,4 +1,4 @@
-"""Synthetic manifests, predictions and run directories, written without any training."""
+"""Write synthetic manifests, predictions and run directories, without any training."""
 
 import json
 

@@ -122,7 +122,7 @@ def test_two_event_patients_of_middling_rank_do_not_beat_chance(scans_per_patien
     assert "reversed and a are not shown to beat chance" in read_report() and "\\*" not in read_report()
 
 
-def test_stars_and_verdicts_are_holm_adjusted_over_labels():
+def test_stars_and_sentences_are_holm_adjusted_over_labels():
     rng, y = np.random.default_rng(5), np.arange(200) % 2
     for name in "ab":
         columns = {

@@ -1,4 +1,4 @@
-"""Censored and unknown outcomes, from exact times or from windows. All cohorts are synthetic."""
+"""Test censored and unknown outcomes, from exact times or from windows. All cohorts are synthetic."""
 
 from pathlib import Path
 

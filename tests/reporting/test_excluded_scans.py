@@ -1,4 +1,4 @@
-"""Leakage in evaluate.py: the column `leakage`, the manifest of --origin, and --disjoint-patients."""
+"""Test leakage in evaluate.py: the column `leakage`, the manifest of --origin, and --disjoint-patients."""
 
 import json
 from pathlib import Path

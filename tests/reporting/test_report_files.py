@@ -1,4 +1,4 @@
-"""The report's file names and CSV columns, which users' scripts depend on, and the files that it may replace."""
+"""Test the report's file names and CSV columns, which users' scripts read, and the files that it may replace."""
 
 import shutil
 from pathlib import Path

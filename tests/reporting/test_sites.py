@@ -1,4 +1,4 @@
-"""Sweeps with --outer-column, which hold out one site at a time."""
+"""Test the report of sweeps with --outer-column, which hold out one site at a time."""
 
 import json
 import shutil
