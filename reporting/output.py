@@ -2,8 +2,7 @@
 
 import functools
 import itertools
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -33,54 +32,40 @@ class ReportOptions(NamedTuple):
     sensitivity: float | None
 
 
-@contextmanager
-def _replace_report(out: Path) -> Iterator[Path]:
-    """Yield a subdirectory of the staging directory, whose own lock would block `open_atomic`."""
-    with OutputDirectory(out, "report").replace_files(delete_stale=True) as staging:
-        (staging / "files").mkdir()
-        yield staging / "files"
-        for path in (staging / "files").iterdir():
-            path.replace(staging / path.name)
-        (staging / "files").rmdir()
-
-
 def write_report(out: Path, analysis: Analysis, results: Results, options: ReportOptions) -> None:
     label_groups = tables.group_labels(results.metrics) or [[]]
-    with _replace_report(out) as directory:
+    with OutputDirectory(out, "report").replace_files(delete_stale=True) as directory:
         for (name, columns), rows in zip(CSV_COLUMNS.items(), results, strict=True):
             if rows or name == "comparisons.csv":
                 write_rows(directory / name, columns, rows)
-        figures = _write_figures(analysis, results.metrics, label_groups[0], directory)
-        sections = _build_sections(analysis, results, options, label_groups, figures)
+        captions = {}
+        if _is_installed("matplotlib", "figures"):
+            from reporting import figures
+
+            captions = figures.write_figures(analysis, results.metrics, label_groups[0], directory)
+        sections = _build_sections(analysis, results, options, label_groups, captions)
         report_tables = [block for block in itertools.chain(*sections.values()) if isinstance(block, ReportTable)]
         write_text(directory / "tables.tex", "\n".join(map(render.render_latex_table, report_tables)))
-        markdown, report_name = render.render_markdown(sections), "report.html"
+        markdown = render.render_markdown(sections)
         write_text(directory / "report.md", markdown)
-        try:
-            write_text(directory / report_name, render.render_html(markdown, directory))
-        except InputError as error:
-            print(f"No {report_name}: {error}")
-            report_name = "report.md"
+        if has_html := _is_installed("markdown_it", "report.html"):
+            write_text(directory / "report.html", render.render_html(markdown, directory))
 
     for block in filter(None, [*sections["Evaluation report"], *sections["Limitations"]]):
         if isinstance(block, ReportTable):
             print(f"\n{render.render_text_table(block)}\n{block.caption}\n")
         elif not isinstance(block, ReportFigure):
             print(block if isinstance(block, str) else "".join(f"\n- {item}" for item in block))
-    print(f"\nThe whole report is {out / report_name}; its figures and CSV files are beside it.")
+    report_path = out / ("report.html" if has_html else "report.md")
+    print(f"\nThe whole report is {report_path}; its figures and CSV files are beside it.")
 
 
-def _write_figures(
-    analysis: Analysis, metric_rows: Sequence[Row], labels: Sequence[str], directory: Path
-) -> dict[str, str]:
+def _is_installed(module: str, output: str) -> bool:
     try:
-        cli.import_optional("matplotlib", "figures")
+        return bool(cli.import_optional(module, "figures"))
     except InputError as error:
-        print(f"No figures: {error}")
-        return {}
-    from reporting import figures
-
-    return figures.write_figures(analysis, metric_rows, labels, directory)
+        print(f"No {output}: {error}")
+        return False
 
 
 def _build_sections(

@@ -9,8 +9,6 @@ from typing import NamedTuple
 
 from PIL import Image
 
-from utils.cli import import_optional
-
 INDENT = "  "  # a cell with this prefix is indented under the row above it
 MARKDOWN_SPECIAL = re.compile(r"[\\`*\[\]<>|$~&!#]|(?<![^\W_])_|_(?![^\W_])")  # an _ inside a word needs no escape
 LIST_MARKER = re.compile(r"^(\d*)([-+.)] )")
@@ -84,10 +82,12 @@ def render_markdown(sections: dict[str, Sequence[Block]]) -> str:
 
 def render_html(markdown: str, figure_directory: Path) -> str:
     """Return one page that contains its figures. Raw HTML in `markdown` stays text."""
-    parser = import_optional("markdown_it", "figures").MarkdownIt("commonmark", {"html": False}).enable("table")
+    from markdown_it import MarkdownIt
+
+    parser = MarkdownIt("commonmark", {"html": False}).enable("table")
     tokens = parser.parse(re.sub(r", (?=[-+]?\d+\.\d+\) \|)", ",&nbsp;", markdown))  # an interval stays on one line
     for token in (child for block in tokens for child in block.children or () if child.type == "image"):
-        path = figure_directory / token.attrs["src"]
+        path = figure_directory / str(token.attrs["src"])
         with Image.open(path) as image:
             token.attrs["width"] = round(120 * image.width / image.info.get("dpi", [120])[0])
         token.attrs["src"] = f"data:image/png;base64,{base64.b64encode(path.read_bytes()).decode()}"
