@@ -122,8 +122,10 @@ def _compute_std(x: Tensor) -> Tensor:
 
 def _compute_feature_statistics(h: Tensor) -> tuple[Tensor, Tensor]:
     """Return each feature's mean and standard deviation. A huge one standardises an unusable feature to zero."""
-    mean, std = h.mean(0), _compute_std(h)
-    is_usable = (std > 1e-5 * mean.abs()) & (h.count_nonzero(0) >= min(MIN_NONZERO_SCANS, len(h) / 2))
+    mean, blocks = h.mean(0), h.split(1024)  # blocks keep the temporary arrays small
+    std = (torch.stack([(block - mean).square().sum(0) for block in blocks]).sum(0) / len(h)).sqrt()
+    nonzero_counts = torch.stack([block.count_nonzero(0) for block in blocks]).sum(0)
+    is_usable = (std > 1e-5 * mean.abs()) & (nonzero_counts >= min(MIN_NONZERO_SCANS, len(h) / 2))
     return mean, std.where(is_usable, 1e30)
 
 

@@ -11,7 +11,7 @@ import metrics
 from cohort import held_out
 from cohort.manifest import TaskScans
 from training import checkpoint, leakage
-from training.fingerprints import get_cached_fingerprints, match_fingerprints
+from training.fingerprints import get_cached_fingerprints, match_cached_images, match_fingerprints
 from training.image_cache import CachedImages, ImageReader
 from training.leakage import TrainingRecord
 from training.runtime import print_on_rank_zero
@@ -94,7 +94,7 @@ def load_labelled_dataset(
     for split, earlier_splits in (("val", ["train"]), ("test", ["train", "val"])):
         split_rows = np.flatnonzero(scans.split == split)
         earlier_fingerprints = fingerprints[np.isin(scans.split, earlier_splits)]
-        is_copy = match_fingerprints(get_cached_fingerprints(images, split_rows), earlier_fingerprints)
+        is_copy = match_cached_images(images, split_rows, earlier_fingerprints)
         is_overlap = held_out.classify_leakage(scans.patient_ids[split_rows], is_copy) == held_out.OVERLAP
         status[rows[split_rows[is_overlap]]] = held_out.OVERLAP
     task_split = np.where(scans.in_task, scans.split, "")
@@ -103,7 +103,7 @@ def load_labelled_dataset(
     val_rows, test_rows = np.flatnonzero(usable_split == "val"), np.flatnonzero(usable_split == "test")
 
     excluded_scans = _list_excluded_scans(all_scans, status)
-    is_pretrained_on = match_fingerprints(get_cached_fingerprints(images, test_rows), inherited.unlabelled)
+    is_pretrained_on = match_cached_images(images, test_rows, inherited.unlabelled)
     summary = _count_exclusions(excluded_scans) | {
         "scans": {"train": len(train_rows), "val": len(val_rows), "test": len(test_rows)},
         "pretrained_on": {"test": int(is_pretrained_on.sum())},

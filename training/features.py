@@ -98,7 +98,7 @@ class FrozenFeatureCache:
         self.encoder, self.images = encoder, images
         self.identity = (encoder_digest, encoder.arch, encoder.equalised, encoder.input_size)
         self.is_loaded = np.zeros(len(images), bool)
-        self.values = np.zeros((len(FLIPS), len(images), encoder.width), np.float32)  # unused pages take no memory
+        self.values = np.empty((len(FLIPS), len(images), encoder.width), np.float32)  # unused pages take no memory
         self.view_count = 1
 
     def _load_features(self, rows: np.ndarray, precision: torch.dtype, flip: tuple[int, ...]) -> np.ndarray:
@@ -115,8 +115,9 @@ class FrozenFeatureCache:
 
     def get_features(self, rows: np.ndarray) -> np.ndarray:
         """Return the features [rows, width] of the unflipped images."""
-        self._load_missing(rows)
-        return self.values[0, rows]
+        if self.is_loaded[rows].all():
+            return self.values[0, rows]
+        return self._load_features(rows, torch.float32, ())  # only training keeps them in memory
 
     def load_flips(self, rows: np.ndarray, precision: torch.dtype) -> None:
         """Add the three flips of these training rows to what `get_views` returns."""

@@ -178,7 +178,8 @@ def _run_epoch_zero(
         model, dataset, inputs.feature_cache, inputs.pretrained, options
     )
     if (args.initialization == "regression" or dataset.scans.columns) and not inputs.has_untrained_layers:
-        line = run.initialization["epoch_zero"] = {"epoch": 0, **evaluator.compute_val_metrics()}
+        val_metrics = evaluator._replace(frozen_features=inputs.feature_cache).compute_val_metrics()
+        line = run.initialization["epoch_zero"] = {"epoch": 0, **val_metrics}
         if len(dataset.val_rows):
             run_directory.print_log_line(line)
         early_stopping.update_best_weights(0, line["val_loss"], run.get_trainable_state())

@@ -46,12 +46,14 @@ class Solution(NamedTuple):
 def solve_regression(
     head: LinearHead, inputs: RegressionInputs, is_train: Tensor, is_held_out: Tensor
 ) -> tuple[Solution, Tensor]:
-    """Fit the rows `is_train` [N] under the loss of `head`, and return the penalty of each label too.
+    """Fit the rows `is_train` [N] for `head`, and return each label's penalty too. This overwrites the features.
 
     The penalty is that of least loss on the rows `is_held_out` [F, N], each scored by a fit that excludes its fold.
     """
     axes, variances = _compute_principal_axes(inputs.features)
-    inputs = inputs._replace(features=inputs.features @ axes)
+    for block in inputs.features.split(1024):  # in place, since the features may take gigabytes
+        block[:, : axes.shape[1]] = block @ axes
+    inputs = inputs._replace(features=inputs.features[:, : axes.shape[1]])
     label_count, widths = inputs.targets.shape[1], (axes.shape[1], inputs.clinical.shape[1], 1)
     solution = Solution(*(axes.new_zeros(1, width, label_count) for width in widths))
     penalty = axes.new_zeros(label_count)

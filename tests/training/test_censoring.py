@@ -72,7 +72,12 @@ def test_hazard_regression_converges_for_events_and_for_any():
     y = (event_times[..., None] <= hours).flatten(1).float()
     head = HazardHead(1, [f"{event}_{window}h" for event in ("icu", "mortality", "any") for window in hours.tolist()])
     inputs = regression.RegressionInputs(
-        features, features[:, :0], torch.full_like(y, -2), head.get_targets(y), torch.ones_like(y), head.is_same_event
+        features.clone(),
+        features[:, :0],
+        torch.full_like(y, -2),
+        head.get_targets(y),
+        torch.ones_like(y),
+        head.is_same_event,
     )
     is_held_out = torch.arange(600) % 3 == torch.arange(3)[:, None]
     solution, penalty = regression.solve_regression(head, inputs, torch.ones(600, dtype=torch.bool), is_held_out)
