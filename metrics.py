@@ -202,19 +202,19 @@ def _fit_cumulative_hazards(hours: np.ndarray, is_censored: np.ndarray, covariat
         return np.bincount(passed_counts[is_censored], ratios[is_censored]), remaining
 
     def compute_loss_and_gradient(coefficients: np.ndarray) -> tuple[float, np.ndarray]:
-        log_ratios = covariates @ coefficients
+        log_ratios = (covariates @ coefficients).clip(-100, 100)
         ratios = np.exp(log_ratios)
         censored, remaining = sum_risk_sets(ratios)
         at_risk = remaining[time_indices] + tie_fractions * censored[time_indices]
         hazards = np.append(0, np.bincount(time_indices, 1 / at_risk).cumsum())[passed_counts]
         hazards[is_censored] += np.bincount(time_indices, tie_fractions / at_risk)[passed_counts[is_censored]]
         loss = np.log(at_risk).sum() - log_ratios[is_censored].sum() + coefficients @ coefficients / 2
-        return loss, (ratios * hazards - is_censored) @ covariates + coefficients
+        return loss / len(at_risk), ((ratios * hazards - is_censored) @ covariates + coefficients) / len(at_risk)
 
     ratios = np.ones(len(hours))
     if count := covariates.shape[1]:
-        fit = optimize.minimize(compute_loss_and_gradient, np.zeros(count), jac=True, bounds=[(-20, 20)] * count)
-        ratios = np.exp(covariates @ fit.x)
+        fit = optimize.minimize(compute_loss_and_gradient, np.zeros(count), jac=True)
+        ratios = np.exp((covariates @ fit.x).clip(-100, 100))
     censored, remaining = sum_risk_sets(ratios)
     increments = tie_counts / censored * np.log1p(censored / remaining.clip(1e-200))  # Kaplan-Meier's, for ratios of 1
     return ratios * np.append(0, increments.cumsum())[passed_counts]
@@ -552,8 +552,7 @@ def _fit_logistic_regression(
         gradient = (weights * (special.expit(logits) - targets)) @ inputs + penalty * coefficients
         return loss / weights.sum(), gradient / weights.sum()
 
-    start = np.zeros(inputs.shape[1])
-    return optimize.minimize(compute_loss_and_gradient, start, method="L-BFGS-B", jac=True, tol=1e-14).x
+    return optimize.minimize(compute_loss_and_gradient, np.zeros(inputs.shape[1]), jac=True, tol=1e-8).x
 
 
 def _estimate_intercept_and_slope(sample: Sample) -> tuple[Interval, Interval]:

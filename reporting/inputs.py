@@ -87,10 +87,11 @@ def _read_files(
 
 
 def _explain_empty_evaluation(study: Study, model: str) -> str:
-    exclusions = study.exclusions[model]
-    counts = "".join(f"{mask.sum():,} scans are excluded: {reason}. " for reason, mask in exclusions.items())
+    exclusions = leakage.count_exclusions(study, model)
+    counts = "".join(f"{count:,} scans are excluded: {reason}. " for reason, count in exclusions.items())
     if any(held_out.EXCLUSION_DESCRIPTIONS[status] in exclusions for status in (held_out.SAME_ID, held_out.UNCHECKED)):
-        return f"{counts}{held_out.DECLARATION_HINT}, with their manifest as --data"
+        is_run = not study.models[model][0].has_external_predictions
+        return f"{counts}{held_out.DECLARATION_HINT} {'to the training script' if is_run else 'and --data'}"
     return (
         f"{counts}It needs a column X_score, and held-out scans whose ground truth X is in this or another file under "
         "the same scan_id. For ground truth from --data, it needs the column leakage, or --disjoint-patients"

@@ -1,5 +1,6 @@
 """Collect the evidence that a scored patient was used in training, and apply `held_out.classify_leakage` to it."""
 
+from collections import Counter
 from collections.abc import Sequence
 
 import numpy as np
@@ -29,6 +30,16 @@ def exclude_leakage(study: Study) -> None:
         status[cells == held_out.OUTSIDE_TASK] = held_out.OUTSIDE_TASK
         for value, description in held_out.EXCLUSION_DESCRIPTIONS.items():
             study.exclude_scans(model, status == value, description)
+
+
+def count_exclusions(study: Study, model: str) -> Counter[str]:
+    """Return the number of the model's scans that were excluded here or by its runs, by reason."""
+    counts = Counter({reason: int(mask.sum()) for reason, mask in study.exclusions[model].items()})
+    for summary in (run.summary for run in study.models.get(model, ()) if not run.has_external_predictions):
+        older_counts = {held_out.OVERLAP: summary.get("left_out", {}).get("test", 0)}
+        for status, count in summary.get("exclusions", {"test": older_counts}).get("test", {}).items():
+            counts[held_out.EXCLUSION_DESCRIPTIONS[status]] += count
+    return +counts
 
 
 def has_declaration(study: Study, model: str, run: RunResults) -> bool:

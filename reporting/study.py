@@ -145,7 +145,7 @@ class Study:
         """Check the manifest's ground truth, and copy it to the checked or declared scans for which no file has any."""
         for table in self.tables:
             table.check_id_spelling("scan_id", read_scan_ids(manifest), manifest.path)
-        if (self.manifest_rows < 0).all():
+        if len(self.scan_ids) and (self.manifest_rows < 0).all():
             raise InputError(f"--data {manifest.path}: it has none of the scored scans; pass their manifest")
         may_copy = np.full(len(self.scan_ids), self.is_declared)
         for model in self.checked_models:

@@ -1,12 +1,11 @@
 """Describe the report's results and limitations in sentences. None contains a path or an id."""
 
 import math
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from cohort import held_out
 from cohort.manifest import get_label_names, get_task_mask
 from reporting import baseline, leakage, privacy
 from reporting.analysis import CENSORING_NOTE, NO_GROUND_TRUTH_NOTE, SIGNIFICANCE_LEVEL, Row
@@ -134,19 +133,15 @@ def describe_limitations(study: Study, metric_rows: Sequence[Row]) -> list[str]:
 
 
 def _describe_leakage(study: Study, model: str, runs: Sequence[RunResults]) -> Iterator[str]:
-    run, counts = runs[0], Counter({reason: mask.sum() for reason, mask in study.exclusions[model].items()})
-    summaries = [] if run.has_external_predictions else [run.summary for run in runs]
-    for summary in summaries:
-        older_counts = {held_out.OVERLAP: summary.get("left_out", {}).get("test", 0)}
-        for status, count in summary.get("exclusions", {"test": older_counts}).get("test", {}).items():
-            counts[held_out.EXCLUSION_DESCRIPTIONS[status]] += count
-    for reason, count in (+counts).items():
+    run = runs[0]
+    for reason, count in leakage.count_exclusions(study, model).items():
         yield f"{format_count(count, 'scan')} {'is' if count == 1 else 'are'} excluded: {reason}"
     if leakage.has_declaration(study, model, run) or any(run.summary.get("disjoint_patients") for run in runs):
         yield DECLARATION
     elif run.has_external_predictions and model not in study.checked_models and study.origin_manifest is None:
         yield "the file has no record of the training patients, so overlap with them was not checked"
-    if count := sum(summary.get("pretrained_on", {}).get("test", 0) for summary in summaries):
+    count = sum(run.summary.get("pretrained_on", {}).get("test", 0) for run in runs)
+    if count and not run.has_external_predictions:
         yield f"{count:,} test images were used in pretraining, without labels"
     for fold, reason in run.sweep_summary.get("skipped_folds", {}).items():
         yield f"{_name_outer_fold(study, run, int(fold))} is not scored: {reason}"

@@ -106,3 +106,9 @@ def test_cohort_flow_separates_copies_from_unreadable_images(tmp_path):
         f"| Excluded: {OVERLAP} | 64 | 39 | 2 |\n| Excluded: the image is unreadable | 63 | 38 | 1 |" in read_report()
     )
     assert "no prediction" not in read_report() and "1 scan is excluded: the image is unreadable" in read_report()
+
+
+def test_a_run_that_excluded_all_of_its_test_scans_says_why(tmp_path):
+    mock_runs.write_run(tmp_path / "run", [], [], summary=dict(exclusions=dict(test=dict(same_id=9))))
+    message = get_error_message("evaluate", "run", "--data", "m.csv", "--out", "report")
+    assert f"9 scans are excluded: {SAME_ID}" in message and f"{FLAG} to the training script" in message
