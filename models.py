@@ -122,7 +122,7 @@ class RiskModel(nn.Module):
         self.image_size = getattr(encoder, "input_size", 224)
         self.task: str | None = None
         self.clinical_columns: list[dict[str, Any]] = []
-        self.feature_mean: list[float] | None = None  # over the training images; heatmaps are relative to it
+        self.average_image: dict[str, list] = {}  # the encoder's mean outputs in training, for heatmaps
 
     def extract_features(self, x: Tensor) -> Tensor:
         """Return the features [N, width] of images. The precomputed features of a frozen encoder pass through."""
@@ -444,7 +444,7 @@ def save(model: RiskModel, path: str | Path | IO[bytes]) -> None:
         "clinical": [column["name"] for column in model.clinical_columns],
         "clinical_columns": model.clinical_columns,
         "options": model.options,
-        "feature_mean": model.feature_mean,
+        "average_image": model.average_image,
         "state_dict": {name: value.cpu().contiguous() for name, value in model.state_dict().items()},
     }
     if not isinstance(path, str | Path):
@@ -544,5 +544,5 @@ def build_model(saved: dict[str, Any]) -> RiskModel:
     model = MODEL_KINDS[saved["kind"]](encoder, saved["labels"], **clinical, **saved["options"])
     model.load_state_dict(state)
     model.task, model.clinical_columns = saved["task"], saved["clinical_columns"]
-    model.feature_mean = saved.get("feature_mean")
+    model.average_image = saved.get("average_image", {})
     return model.eval()

@@ -14,7 +14,17 @@ from cohort import clinical, manifest
 from cohort.manifest import TaskScans
 from cohort.splits import FOLDS
 from models import Encoder, MultiImageModel, RiskModel
-from training import arguments, checkpoint, classifier, datasets, features, fingerprints, run_directory, training_pass
+from training import (
+    arguments,
+    checkpoint,
+    classifier,
+    datasets,
+    features,
+    fingerprints,
+    heatmaps,
+    run_directory,
+    training_pass,
+)
 from training.arguments import Defaults
 from training.image_cache import ImageReader, get_cache_side
 from training.optim import EarlyStopping
@@ -32,7 +42,6 @@ FROZEN_STAGES = 2  # the default for a pretrained encoder
 # The flags that summary.json repeats, none of which can be a path. The second list applies only if epochs ran.
 MODEL_SETTINGS = "task mode recipe scaling image_size head clinical pooling projection_dim seed".split()
 TRAINING_SETTINGS = "freeze_stages p_drop dropout optimizer lr schedule weight_decay batch_size batching epochs".split()
-FEATURE_MEAN_IMAGES = 512  # of the training split, which a fine-tuned encoder encodes once more for its heatmaps
 
 
 class Inputs(NamedTuple):
@@ -195,9 +204,7 @@ def finish_run(
     model, dataset = evaluator.model, inputs.dataset
     kept_epoch = early_stopping.restore_best_weights(model, run.epoch)
     if _get_last_output(args) == "model.pt":
-        stride = 1 if args.mode == "cl" else 1 + (len(dataset.train_rows) - 1) // FEATURE_MEAN_IMAGES
-        training_features = evaluator.compute_features(dataset.train_rows[::stride], torch.float32)
-        model.feature_mean = training_features.mean(0).tolist()
+        model.average_image = heatmaps.compute_average_image(evaluator, with_map=args.outer_fold is None)
     is_selected = run.epoch > 0 and args.keep_epoch == "best" and len(dataset.val_rows) > 0
     results = run.initialization | {"trained_epochs": run.epoch, "kept_epoch": kept_epoch}
     results["epoch_selection"] = "validation loss" if is_selected else "fixed"

@@ -15,7 +15,24 @@ import data
 from models import Encoder
 from training.image_cache import get_cache_side
 from training.inference import FeatureClassifier
+from training.validation import Evaluator
 from utils.cli import InputError
+
+FEATURE_SAMPLE_SIZE, MAP_SAMPLE_SIZE = 512, 32  # training images that are encoded once more
+
+
+@torch.no_grad()
+def compute_average_image(evaluator: Evaluator, with_map: bool) -> dict[str, list]:
+    """Return the mean `features` of the training images and, for torchvision's networks, their mean `feature_map`."""
+    encoder, images, rows = evaluator.model.encoder.eval(), evaluator.dataset.images, evaluator.dataset.train_rows
+    sample = rows if evaluator.frozen_features else rows[:: math.ceil(len(rows) / FEATURE_SAMPLE_SIZE)]
+    average = {"features": evaluator.compute_features(sample, torch.float32).mean(0).tolist()}
+    if with_map and isinstance(encoder.arch, str):
+        pixels = images.read_batch(rows[:: math.ceil(len(rows) / MAP_SAMPLE_SIZE)]).to(encoder.device)
+        x = encoder.scale_input(augment.plain_view(pixels, encoder.input_size, encoder.equalised))
+        maps = torch.cat([encoder.features(part) for part in x.split(4)])
+        average["feature_map"] = (maps.relu() if encoder.arch.startswith("densenet") else maps).mean(0).tolist()
+    return average
 
 
 def compute_maps(
@@ -25,36 +42,40 @@ def compute_maps(
 
     The cells of a map sum to the scan's logit, less the logit with the average training image in its place.
     """
-    references = [_get_reference_features(classifier, rows) for classifier in classifiers]
+    references = [_get_reference(classifier, rows) for classifier in classifiers]
     encoders = list(dict.fromkeys(classifier.model.encoder for classifier in classifiers))
     maps = []
     for row in tqdm(rows.tolist(), "heatmaps", leave=False, disable=None):
-        pixels = data.read_image(paths[row], get_cache_side(encoders[0]))[None, None]
-        gradients, excess_logit = dict.fromkeys(encoders, torch.tensor(0.0)), 0.0
+        gradients, grids, excess_logit = dict.fromkeys(encoders, torch.tensor(0.0)), [], 0.0
         for classifier, reference in zip(classifiers, references, strict=True):
-            gradient, excess = classifier.explain_log_odds(row, label, reference)
-            gradients[classifier.model.encoder] = gradients[classifier.model.encoder] + gradient / len(classifiers)
-            excess_logit += excess / len(classifiers)
+            encoder = classifier.model.encoder
+            gradient, excess = classifier.explain_log_odds(row, label, reference["features"])
+            gradients[encoder], excess_logit = gradients[encoder] + gradient, excess_logit + excess
+            if "feature_map" in reference:  # what every image contributes at each position, such as its corners
+                average_map = reference["feature_map"].requires_grad_()
+                [map_gradient] = torch.autograd.grad(encoder.pool(average_map[None])[0], average_map, gradient)
+                grids.append(-(average_map.detach() * map_gradient).sum(0))
 
-        grids = []
+        pixels = data.read_image(paths[row], get_cache_side(encoders[0]))[None, None]
         for encoder, gradient in gradients.items():
             x = augment.plain_view(pixels, encoder.input_size, encoder.equalised).to(encoder.device)
             if encoder.arch_name == "gmic":  # it outputs a map for each label
                 logits = encoder.features.compute_saliency_logits(encoder.scale_input(x)).detach()
-                grids.append(logits[0, classifiers[0].model.labels.index(label)] / logits[0, 0].numel() / len(encoders))
+                grids.append(logits[0, classifiers[0].model.labels.index(label)] / logits[0, 0].numel())
             else:
                 grids.append(compute_contributions(encoder, x, gradient))
         cells = torch.stack([_resample_cells(grid.cpu(), len(grids[0])) for grid in grids]).sum(0)
-        maps.append((cells - cells.mean() + excess_logit / cells.numel()).numpy())
+        maps.append((cells - cells.mean() + excess_logit / cells.numel()).numpy() / len(classifiers))
     return maps
 
 
-def _get_reference_features(classifier: FeatureClassifier, rows: np.ndarray) -> Tensor:
-    """Return the mean features of the training images or, for a model that does not store them, of the scored ones."""
-    if classifier.model.feature_mean is not None:
-        return torch.tensor(classifier.model.feature_mean)
-    print("This model does not store its average training image, so its maps are relative to the average scored image")
-    return torch.from_numpy(classifier.features[np.searchsorted(classifier.feature_rows, rows)].mean(0))
+def _get_reference(classifier: FeatureClassifier, rows: np.ndarray) -> dict[str, Tensor]:
+    """Return the model's average training image or, if it stores none, the mean features of the scored images."""
+    average = classifier.model.average_image
+    if not average:
+        print("This model stores no average training image, so its maps are relative to the average scored image")
+        average = {"features": classifier.features[np.searchsorted(classifier.feature_rows, rows)].mean(0).tolist()}
+    return {name: torch.tensor(values, device=classifier.model.encoder.device) for name, values in average.items()}
 
 
 def _resample_cells(cells: Tensor, side: int) -> Tensor:

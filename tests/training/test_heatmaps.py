@@ -48,11 +48,10 @@ def test_cells_are_the_centred_class_activation_map_and_sum_to_the_excess_logit(
     features, actual = compute_features(model, paths), compute_maps(model, paths[-4:], "lesion")
     logits = model(features)[:, 0]
     np.testing.assert_allclose(actual.sum((1, 2)), logits[-4:] - logits[:100].mean(), atol=2e-3)
-    x = augment.plain_view(data.read_image(paths[-1], data.stored_side(128))[None, None], 128)
-    centred = model.encoder.features(model.encoder.scale_input(x))[0].relu() - features[:100].mean(0)[:, None, None]
-    np.testing.assert_allclose(
-        actual[-1], torch.einsum("c,chw->hw", model.head.linear.weight[0], centred) / 256, atol=1e-3
-    )
+    pixels = torch.stack([data.read_image(path, data.stored_side(128)) for path in [*paths[:100], paths[-1]]])
+    maps = model.encoder.features(model.encoder.scale_input(augment.plain_view(pixels[:, None], 128))).relu()
+    expected = torch.einsum("c,chw->hw", model.head.linear.weight[0], maps[-1] - maps[:100:4].mean(0)).numpy() / 256
+    np.testing.assert_allclose(actual[-1] - actual[-1].mean(), expected - expected.mean(), atol=1e-4)
 
 
 def test_map_finds_a_planted_lesion(lesion_run):
