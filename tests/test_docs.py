@@ -28,7 +28,7 @@ def run_page(page):
                 for value in values:
                     script.parse_args([*shared_argv, *sweep.format_flags({name: value}), "--out", "x"])
             flags = [flag.split(",")[0] for flag in flags]
-        flags = ["scratch" if flag == "imagenet" else flag for flag in flags]
+        flags = ["scratch" if flag == "imagenet" or (flag == "chexpert" and "--init" in flags) else flag for flag in flags]
         size_flags = [] if file in ("prepare.py", "evaluate.py", "predict.py") else SMALL_RUN_FLAGS
         if "calibrate" in flags or file == "sweep.py" and page == "cohort.md":
             size_flags = ["--image-size", 32]  # without --epochs
@@ -95,7 +95,7 @@ def test_from_a_wide_export_to_a_report_and_another_site(tiny_densenet, tmp_path
     write_export(tmp_path, 30, seed=1)
     write_export(tmp_path / "site_b", 16, seed=2)
     (tmp_path / "metadata.csv").write_text(
-        re.search(r"```text\n(.*?)```", (ROOT / "docs/cohort.md").read_text(), re.S)[1]
+        re.search(r"```text\n(filename.*?)```", (ROOT / "docs/cohort.md").read_text(), re.S)[1]
     )
     run_page("cohort.md")
     assert [(row["sip"], row["mortality_ever"]) for row in read_rows("manifest.csv")] == [("1", "1"), ("0", "1")]

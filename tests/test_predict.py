@@ -110,6 +110,9 @@ def test_documented_python_gives_the_risks_of_the_script(trained, manifest, pred
         expected = read_scores(predict_rows(trained / name, rows, name))
         np.testing.assert_allclose(actual[name], list(expected.values()), atol=1e-5)
     assert actual["shape"].tolist() == [3, 1024]
+    initial, trained_model = models.load(trained / "moco"), models.load(tmp_path / "my_model.pt")
+    assert trained_model.labels == ["any_24h", "any_96h"]
+    assert 0 < (trained_model.encoder.features.conv0.weight - initial.encoder.features.conv0.weight).abs().max() < 1e-2
 
 
 @pytest.mark.parametrize("name", ["moco", "mip"])
