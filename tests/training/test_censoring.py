@@ -72,7 +72,12 @@ def test_hazard_regression_converges_for_events_and_for_any():
     y = (event_times[..., None] <= hours).flatten(1).float()
     head = HazardHead(1, [f"{event}_{window}h" for event in ("icu", "mortality", "any") for window in hours.tolist()])
     inputs = regression.RegressionInputs(
-        features, features[:, :0], torch.full_like(y, -2), head.get_targets(y), torch.ones_like(y), head.is_same_event
+        features.clone(),
+        features[:, :0],
+        torch.full_like(y, -2),
+        head.get_targets(y),
+        torch.ones_like(y),
+        head.is_same_event,
     )
     is_held_out = torch.arange(600) % 3 == torch.arange(3)[:, None]
     solution, penalty = regression.solve_regression(head, inputs, torch.ones(600, dtype=torch.bool), is_held_out)
@@ -81,4 +86,5 @@ def test_hazard_regression_converges_for_events_and_for_any():
     for labels in (slice(0, 6), slice(6, 9)):
         loss = head.compute_losses(features @ weight + solution.bias[0] - 2, y)[:, labels].sum()
         [gradient] = torch.autograd.grad(loss + (penalty * weight**2).sum() / 2, weight)
-        assert gradient[:, labels].abs().max() < 0.05 and weight[:2, labels].abs().max() > 0.05
+        assert (gradient / (penalty + 100).sqrt())[:, labels].abs().max() < 2e-3
+    assert weight[0, :3].min() > 0.2 and weight[1, 3:6].min() > 0.2
