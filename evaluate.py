@@ -2,7 +2,7 @@
 
 python evaluate.py runs/sip runs/mip --out report
 python evaluate.py runs/sweep --data manifest.csv --baseline age sex view --sensitivity 0.9 --by sex --out report
-python evaluate.py mip=runs/mip/test.csv --readers reader_scores.xlsx:alice,bob,scan_id=file --out readers
+python evaluate.py mip=runs/mip/test.csv --readers reader_scores.xlsx:reader_1,reader_2,scan_id=file --out readers
 python evaluate.py risks_b.csv --data site_b.csv --origin runs/sweep site_a.csv --baseline age --out external
 
 Each FILE is [NAME=]PATH[:COLUMN,...]. A COLUMN holds one model's or reader's scores; scan_id=COLUMN names the ids.

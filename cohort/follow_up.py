@@ -16,12 +16,17 @@ def parse_label(label: str) -> tuple[str, float] | None:
     return (match[1], float(match[2] or np.inf)) if match else None
 
 
+def has_exact_times(table: Table, label: str) -> bool:
+    parsed = parse_label(label)
+    return parsed is not None and label in table and parsed[0] + HOURS_SUFFIX in table
+
+
 def read_observed_hours(table: Table, label: str) -> np.ndarray:
     """Return for each row the hours until `label` became known or was censored; NaN if it is unknown or has no time."""
     if not (parsed := parse_label(label)) or label not in table:
         return np.full(len(table), np.nan)
     event, window = parsed
-    if event + HOURS_SUFFIX not in table:
+    if not has_exact_times(table, label):
         names = [name for name in table.columns if (other := parse_label(name)) and other[0] == event]
         return infer_observed_hours({name: table.read_flags(name) for name in [*names, label]}, label)
     hours = table.read_numbers(event + HOURS_SUFFIX, {"inf": np.inf})

@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+import metrics
 from cohort import clinical, follow_up, splits, timeline
 from cohort.labels import ADVERSE, CHEXPERT_FINDINGS, NIH_FINDINGS, WINDOWS, is_lateral
 from utils import times
@@ -52,6 +53,12 @@ class TaskScans(NamedTuple):
     clinical: np.ndarray
     hours: np.ndarray | None  # NaN for a scan without a time
     observed_hours: np.ndarray  # [scans, labels], from `follow_up.read_observed_hours`
+    midpoint_labels: list[str]  # the labels whose `observed_hours` are known only by their window
+
+    def compute_censoring_weights(self, index: int, scores: np.ndarray | None = None) -> np.ndarray:
+        """Return each scan's weight for the label at `index`."""
+        y, hours = self.y[:, index], self.observed_hours[:, index]
+        return metrics.compute_censoring_weights(y, hours, scores, self.labels[index] in self.midpoint_labels)
 
     def select_rows(self, rows: np.ndarray) -> "TaskScans":
         arrays = {name: value[rows] for name, value in self._asdict().items() if isinstance(value, np.ndarray)}
@@ -101,6 +108,7 @@ def read_task(
         clinical=clinical.encode_columns(table, columns),
         hours=table.read_numbers("hours") if history else None,
         observed_hours=observed_hours,
+        midpoint_labels=[label for label in labels if not follow_up.has_exact_times(table, label)],
     )
 
 

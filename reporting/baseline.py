@@ -15,7 +15,7 @@ from cohort import clinical, follow_up
 from cohort.manifest import check_clinical_names, get_lateral_mask
 from cohort.splits import FOLDS
 from reporting import leakage, origin, privacy
-from reporting.study import Study, has_exact_times
+from reporting.study import Study
 from utils.cli import InputError
 from utils.tables import Table, encode_ids, to_snake_case
 
@@ -76,7 +76,7 @@ def add_baseline(study: Study, columns: Sequence[str], sensitivity: float | None
                 weights = np.ones(len(x))
                 if not np.isnan(hours_by_label[label][train & ~known]).all():  # censoring may depend on the risk
                     risks = _fit_and_predict(x, y[known], weights, pipeline.transform(source_values[train]))
-                    hours, are_midpoints = hours_by_label[label][train], not has_exact_times(source, label)
+                    hours, are_midpoints = hours_by_label[label][train], not follow_up.has_exact_times(source, label)
                     weights = metrics.compute_censoring_weights(y[train], hours, risks, are_midpoints)[known[train]]
                 risks = _fit_and_predict(x, y[known], weights, np.vstack([x, pipeline.transform(scored_values)]))
                 training_risks, scores[label][scored] = np.split(risks, [len(x)])

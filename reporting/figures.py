@@ -18,7 +18,7 @@ from reporting.analysis import Analysis, Row
 from reporting.runs import RunsByModel
 from reporting.study import Study, get_event
 from reporting.tables import format_event, format_label, format_window
-from utils.run_files import read_log
+from utils.run_files import read_json, read_log
 
 CAPTIONS = {  # by file name
     "forest": "AUCs with their 95% confidence intervals. The dashed line is chance.",
@@ -239,7 +239,8 @@ def _draw_training_curves(models: RunsByModel, styles: Mapping[str, Style]) -> F
         for directory in (directory for run in runs for directory in run.validation_directories):
             log = read_log(directory)
             if any(line.get("epoch") for line in log):  # a solved classifier has only epoch 0
-                logs.append((model, log))
+                epoch_zero = read_json(directory / "summary.json").get("epoch_zero")
+                logs.append((model, [epoch_zero, *log] if epoch_zero else log))
     keys = [key for key in LOG_TITLES if any(line.get(key) is not None for _, log in logs for line in log)]
     if not keys:
         return None

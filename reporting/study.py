@@ -49,16 +49,12 @@ def find_windows(label: str, columns: Iterable[str]) -> list[str]:
     return [to_snake_case(column) for column in columns if get_event(column) == get_event(label) != ""]
 
 
-def has_exact_times(manifest: Table, label: str) -> bool:
-    return label in manifest and get_event(label) + follow_up.HOURS_SUFFIX in manifest
-
-
 def find_observed_hours(
     y_by_label: Mapping[str, np.ndarray], label: str, manifest: Table | None, manifest_rows: np.ndarray
 ) -> tuple[np.ndarray, bool]:
     """Return the hours until `label` became known or was censored, and whether they are midpoints of windows."""
     hours = follow_up.infer_observed_hours(y_by_label, label)
-    if manifest is None or not has_exact_times(manifest, label) or (manifest_rows < 0).all():
+    if manifest is None or not follow_up.has_exact_times(manifest, label) or (manifest_rows < 0).all():
         return hours, True
     exact_hours = follow_up.read_observed_hours(manifest, label)[manifest_rows]
     exact_hours[np.isnan(y_by_label[label]) & ~np.isnan(manifest.read_flags(label))[manifest_rows]] = np.nan

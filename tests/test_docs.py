@@ -28,7 +28,9 @@ def run_page(page):
                 for value in values:
                     script.parse_args([*shared_argv, *sweep.format_flags({name: value}), "--out", "x"])
             flags = [flag.split(",")[0] for flag in flags]
-        flags = ["scratch" if flag == "imagenet" or (flag == "chexpert" and "--init" in flags) else flag for flag in flags]
+        flags = [
+            "scratch" if flag == "imagenet" or (flag == "chexpert" and "--init" in flags) else flag for flag in flags
+        ]
         size_flags = [] if file in ("prepare.py", "evaluate.py", "predict.py") else SMALL_RUN_FLAGS
         if "calibrate" in flags or file == "sweep.py" and page == "cohort.md":
             size_flags = ["--image-size", 32]  # without --epochs

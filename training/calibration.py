@@ -65,7 +65,7 @@ def _fit_labels(evaluator: Evaluator) -> None:
         if not is_known.any():
             runtime.print_on_rank_zero(f"{label:>28}  unchanged: no training scan has this label")
             continue
-        weights = metrics.compute_censoring_weights(train.y[:, i], train.observed_hours[:, i], log_odds[:, i])
+        weights = train.compute_censoring_weights(i, log_odds[:, i])
         y, patients = train.y[is_known, i], train.patient_ids[is_known]
         has_slope = all(len(set(patients[y == value])) >= MIN_PATIENTS_FOR_SLOPE for value in (0, 1))
         slope, intercept = metrics.fit_recalibration(log_odds[is_known, i], y, weights[is_known], has_slope)

@@ -7,7 +7,6 @@ from typing import Any, NamedTuple
 import numpy as np
 
 import data
-import metrics
 from cohort import held_out
 from cohort.manifest import TaskScans
 from training import checkpoint, leakage
@@ -54,13 +53,10 @@ class LabelledDataset(NamedTuple):
         """Weight each known label for the censored ones of its split. A label's weights have a mean of 1."""
         weights = self.weights.copy()
         for rows in (self.train_rows, self.val_rows):
-            for label, (y, hours) in enumerate(
-                zip(self.scans.y[rows].T, self.scans.observed_hours[rows].T, strict=True)
-            ):
-                is_known = ~np.isnan(y)
-                if is_known.any() and not np.isnan(hours[~is_known]).all():
-                    label_weights = metrics.compute_censoring_weights(y, hours)
-                    weights[rows, label] = label_weights / label_weights[is_known].mean()
+            scans = self.scans.select_rows(rows)
+            for index in np.flatnonzero(~np.isnan(scans.y).all(0)):
+                is_known, label_weights = ~np.isnan(scans.y[:, index]), scans.compute_censoring_weights(index)
+                weights[rows[is_known], index] = label_weights[is_known] / label_weights[is_known].mean()
         return self._replace(weights=weights)
 
 

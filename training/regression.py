@@ -77,7 +77,8 @@ def solve_regression(
 def _compute_principal_axes(x: Tensor) -> tuple[Tensor, Tensor]:
     """Return orthonormal axes [width, rank], and the sum of squares along each. An SVD would be slower."""
     is_wide = len(x) < x.shape[1]
-    variances, vectors = torch.linalg.eigh(x @ x.T if is_wide else x.T @ x)
+    gram = (x @ x.T if is_wide else x.T @ x).double()  # in fp32, unusable features can stop it from converging
+    variances, vectors = (values.float() for values in torch.linalg.eigh(gram))
     is_kept = variances > 1e-6 * variances[-1:]
     variances, vectors = variances[is_kept], vectors[:, is_kept]
     return x.T @ vectors / variances.sqrt() if is_wide else vectors, variances

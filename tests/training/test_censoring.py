@@ -58,6 +58,12 @@ def test_training_and_calibration_give_the_true_risk(flags, cohorts, tiny_densen
     assert calibrated_risk == pytest.approx(TRUE_RISK, abs=0.04)
 
 
+def test_manifest_without_times_gives_the_true_risk(cohorts, tiny_densenet):
+    rows = [{name: value for name, value in row.items() if "observed" not in name} for row in read_rows(cohorts[0])]
+    _, risk = train_model(write_rows(cohorts[0].with_name("windows.csv"), rows), "windows", *FLAGS)
+    assert risk == pytest.approx(TRUE_RISK, abs=0.04)
+
+
 def test_paper_recipe_has_no_weights(cohorts, tiny_densenet):
     run, risk = train_model(cohorts[0], "paper", *FLAGS, "--recipe", "paper", "--initialization", "regression")
     assert risk > TRUE_RISK + 0.08 and not read_summary(run)["censoring_weights"]
