@@ -1,4 +1,4 @@
-"""The `cxr-prognosis SCRIPT [flags]` command."""
+"""Run a script as the command `cxr-prognosis SCRIPT [flags]`."""
 
 import importlib
 import os

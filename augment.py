@@ -1,4 +1,4 @@
-"""The paper's augmentations, on batches [N, 1, H, W] in 0..255 and on whatever device holds them.
+"""Apply the paper's augmentations to batches [N, 1, H, W] in 0..255, on whatever device holds them.
 
 The `*_view` functions draw for each image separately, from torch's global generators. Parameters
 are drawn on the CPU, so nothing here waits for a GPU.

@@ -1,4 +1,4 @@
-"""The sequences of section 3.3, and one reader that turns an image file of any format into a tensor."""
+"""Build the sequences of section 3.3, and read an image file of any format as a tensor."""
 
 import math
 import os

@@ -1,4 +1,4 @@
-"""The whole study on a small synthetic cohort, in under two minutes on a CPU. Each command is printed as it runs.
+"""Run the whole study on a small synthetic cohort, in under two minutes on a CPU, and print each command.
 
 python demo.py --out runs/demo
 """

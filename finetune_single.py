@@ -84,7 +84,7 @@ def main(argv: Sequence[str] | None = None, preloaded: Pretrained | None = None)
     with finetuning.start_run(args, inputs, model, optimizer, scaler, precision) as (run, loader, evaluator, stopping):
         if not is_frozen:
             local_batch_size = math.ceil(len(dataset.train_rows) / step_count / world_size)
-            training_pass.install(encoder, args.freeze_stages, local_batch_size, precision, args.compile)
+            training_pass.install_pass(encoder, args.freeze_stages, local_batch_size, precision, args.compile)
         network = gmic.TrainingModel(model) if encoder.arch_name == "gmic" else model
         ddp = DistributedDataParallel(network, **runtime.get_ddp_options(device)) if world_size > 1 else network
 

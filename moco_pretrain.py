@@ -65,7 +65,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     # The unlabelled images, and the two networks and the queue of Figure 2.
     inputs = pretraining.load_inputs(args)
     encoder, images = inputs.encoder, inputs.images
-    arguments.fill_missing(args, select_defaults(args.recipe, len(images), device, world_size))
+    arguments.fill_missing_flags(args, select_defaults(args.recipe, len(images), device, world_size))
     local_batch_size = pretraining.compute_local_batch_size(args.batch_size, len(images))
     step_count = len(images) // (local_batch_size * world_size)
     crop_probability = 0.5 if args.recipe == "paper" else 1  # Appendix A
@@ -79,7 +79,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         return runtime.move_to_device([images.read_batch(ids, pin_memory=device.type == "cuda"), ids], device)
 
     with pretraining.start_run(args, inputs, model, optimizer, scaler) as run:
-        training_pass.install_for_moco(model, args.freeze_stages, local_batch_size, precision, args.compile)
+        training_pass.install_moco_passes(model, args.freeze_stages, local_batch_size, precision, args.compile)
         ddp = DistributedDataParallel(model, **runtime.get_ddp_options(device)) if world_size > 1 else model
 
         while run.epoch < args.epochs:

@@ -1,4 +1,4 @@
-"""The paper's networks: MoCo (3.1), the single-image model (3.2) and the multi-image model (3.3).
+"""These are the paper's networks: MoCo (3.1), the single-image model (3.2) and the multi-image model (3.3).
 
 Their classifiers, the encoder, `save` and `load` follow. Images are [N, 1, H, W] in 0..255, as from `augment.py`.
 Any module that maps images to features [N, encoder.width] can be the encoder. Under autocast only the encoder

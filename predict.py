@@ -1,4 +1,4 @@
-"""Risks for one image, a directory or a scans table, from one trained model or the mean of several. Needs no labels.
+"""Write risks for one image, a directory or a scans table, from one trained model or the mean of several.
 
 python predict.py --model runs/sip --data image.dcm --out risks.csv
 python predict.py --model runs/mip --data scans.csv --out risks.csv --heatmaps heatmaps

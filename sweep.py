@@ -91,13 +91,13 @@ def format_flags(values: dict[str, Any]) -> list[str]:
 def resolve_settings(args: argparse.Namespace, script: ModuleType, shared_argv: list[str]) -> dict[str, Setting]:
     """Check every setting before the first run. One that the sweep has not started still gets its recorded flags."""
     recorded = run_config.read_resumed_config(args.out, f"sweep over {script.__name__}")
-    arguments.fill_missing(args, recorded)
+    arguments.fill_missing_flags(args, recorded)
     settings, weights = {}, dict[str, Pretrained]()
     for i, combination in enumerate(itertools.product(*args.grid.values())):
         values = dict(zip(args.grid, combination, strict=True))
         argv = [*shared_argv, *format_flags(values)]
         flags = script.parse_args([*argv, "--out", str(args.out)])
-        argv += format_flags(arguments.fill_missing(flags, run_config.get_sweep_flags(recorded, vars(flags))))
+        argv += format_flags(arguments.fill_missing_flags(flags, run_config.get_sweep_flags(recorded, vars(flags))))
         key = repr([flags.init, flags.arch, flags.scaling, flags.image_size])
         weights[key] = finetuning.resolve_flags(flags, script.select_defaults, weights.get(key))
         is_shared = flags.mode == "cl" and flags.init != "scratch"  # random weights depend on the seed

@@ -89,7 +89,9 @@ def main(argv: Sequence[str] | None = None, preloaded: Pretrained | None = None)
     with finetuning.start_run(args, inputs, model, optimizer, scaler, precision) as (run, loader, evaluator, stopping):
         if not is_frozen:
             local_batch_size = math.ceil(args.batch_size / world_size)
-            training_pass.install(encoder, args.freeze_stages, local_batch_size, precision, args.compile, is_mip=True)
+            training_pass.install_pass(
+                encoder, args.freeze_stages, local_batch_size, precision, args.compile, is_mip=True
+            )
         ddp = DistributedDataParallel(model, **runtime.get_ddp_options(device)) if world_size > 1 else model
 
         while run.epoch < args.epochs and not stopping.should_stop_training(run.epoch):

@@ -1,4 +1,4 @@
-"""COVID-GMIC (Shamout et al., 2021, arXiv:2008.01774), the comparison model of Table 4.
+"""COVID-GMIC (Shamout et al., 2021, arXiv:2008.01774) is the comparison model of Table 4.
 
 A global network gives a saliency map for each label. A local network reads the K most salient patches, and gated
 attention pools them. Here both together are the body of a `models.Encoder`, whose features are what the original

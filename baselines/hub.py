@@ -1,4 +1,4 @@
-"""A vision model of transformers as the body of a `models.Encoder`. It is not in the paper."""
+"""Use a vision model of transformers as the body of a `models.Encoder`. This is not in the paper."""
 
 import copy
 import inspect

@@ -1,4 +1,4 @@
-"""A competent user's script for each job, on torchvision and scikit-learn. It shares no code with the product.
+"""Do each job as a competent user would, on torchvision and scikit-learn. No code is shared with the product.
 
 Features are extracted once, images are resized once for training, sequences are encoded without padding, and
 loader workers do the decoding and augmentation. The training jobs print a line after each epoch.

@@ -1,4 +1,4 @@
-"""A nested sweep on MoCo encoders that never saw the scored patients: one is pretrained for each outer fold.
+"""Run a nested sweep on MoCo encoders that never saw the scored patients, by pretraining one for each outer fold.
 
 python -m benchmarks.held_out_moco --data ralo.csv --folds-from runs/imagenet --out runs/moco-held-out
 """

@@ -1,4 +1,4 @@
-"""Which copies the fingerprints recognise, whether they confuse different images, and how long matching takes.
+"""Measure which copies the fingerprints recognise, whether they confuse images, and how long matching takes.
 
 python -m benchmarks.matching DIRECTORY [DIRECTORY ...] --known 600000
 """

@@ -1,4 +1,4 @@
-"""Time and memory for large cohorts and long histories, on generated tables and tiny images.
+"""Measure time and memory for large cohorts and long histories, on generated tables and tiny images.
 
 python -m benchmarks.scale
 """

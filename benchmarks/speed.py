@@ -1,4 +1,4 @@
-"""Each job against baseline.py, both run whole and from cold, on the same full-size synthetic images.
+"""Time each job against baseline.py, on the same synthetic images.
 
 python -m benchmarks.speed --out runs/speed
 python -m benchmarks.speed --out runs/speed --only study predict --study-sizes 600

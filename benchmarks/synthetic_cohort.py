@@ -1,4 +1,4 @@
-"""A synthetic cohort of distinct full-size images: 2544 x 3056 JPEGs of about 1 MB."""
+"""Write a synthetic cohort of distinct images, by default 2544 x 3056 JPEGs of about 1 MB."""
 
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path

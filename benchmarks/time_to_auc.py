@@ -1,4 +1,4 @@
-"""The time until default fine-tuning reaches the final validation AUC of baseline.py, which trains all weights.
+"""Time how soon default fine-tuning reaches the final validation AUC of baseline.py, which trains all weights.
 
 python -m benchmarks.time_to_auc --data nih.csv --labels effusion atelectasis --epochs 3
 """

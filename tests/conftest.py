@@ -52,7 +52,7 @@ def small_manifest(manifest):
 
 
 @pytest.fixture(scope="session")
-def trained(manifest):
+def trained_run_directory(manifest):
     """A directory with the DenseNet-121 runs moco, sip and mip."""
     runs, flags = manifest.parent / "runs", ["--data", manifest, *SMALL_RUN_FLAGS]
     run_script("moco_pretrain", *flags, "--queue-size", 64, "--lr", 0.01, "--out", runs / "moco")

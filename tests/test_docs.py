@@ -74,8 +74,9 @@ def test_every_table_of_the_paper(tiny_densenet, tmp_path, monkeypatch, capsys):
     }
     assert model_counts == {"sip": 7, "orp": 7, "4": 2, "5": 2, "6": 4}
     assert (tmp_path / "tables/5/event_counts.png").exists() and any(tmp_path.glob("figure-4/*.png"))
-    for table, title in (("orp", "O2"), ("5", "ICU"), ("6", "Mortality")):
-        assert f"## AUC of {title}" in (tmp_path / "tables" / table / "report.md").read_text()
+    for table, label in (("orp", "oxygen_96h"), ("5", "icu_96h"), ("6", "mortality_96h")):
+        assert label in {row["label"] for row in read_rows(tmp_path / "tables" / table / "metrics.csv")}
+    assert "AUC of ICU" in (tmp_path / "tables/5/report.md").read_text()
 
 
 def write_export(directory, patient_count, seed):

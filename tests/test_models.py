@@ -216,9 +216,11 @@ def test_unknown_pooling_is_rejected(pooling):
 
 
 @pytest.mark.parametrize("name", ["moco", "sip", "mip"])
-def test_save_is_the_inverse_of_load(name, trained, tmp_path):
-    models.save(models.load(trained / name), tmp_path)
-    expected, actual = (torch.load(run / "model.pt", weights_only=True) for run in (trained / name, tmp_path))
+def test_save_is_the_inverse_of_load(name, trained_run_directory, tmp_path):
+    models.save(models.load(trained_run_directory / name), tmp_path)
+    expected, actual = (
+        torch.load(run / "model.pt", weights_only=True) for run in (trained_run_directory / name, tmp_path)
+    )
     torch.testing.assert_close(actual.pop("state_dict"), expected.pop("state_dict"), atol=0, rtol=0)
     assert actual == expected
 

@@ -82,8 +82,8 @@ def test_image_index_masks_the_labels_of_training_patients(release):
     assert masked == {row["scan_id"] for row in training_rows}
 
 
-def test_stored_keys(trained):
-    model = torch.load(trained / "mip/model.pt", weights_only=True)
+def test_stored_keys(trained_run_directory):
+    model = torch.load(trained_run_directory / "mip/model.pt", weights_only=True)
     assert {"kind", "arch", "task", "labels", "clinical", "clinical_columns", "state_dict"} <= model.keys()
     assert model["format_version"] == models.FORMAT_VERSION
     assert model["preprocessing"].keys() == {"image_size", "mean", "std", "equalised"}
@@ -91,14 +91,19 @@ def test_stored_keys(trained):
     for key in ("encoder.features.conv0.weight", "head.linear.bias", "head.clinical_mean", "projection.weight"):
         assert key in model["state_dict"]
 
-    checkpoint = torch.load(trained / "mip/checkpoint.pt", weights_only=True)
+    checkpoint = torch.load(trained_run_directory / "mip/checkpoint.pt", weights_only=True)
     assert {"state_dict", "optimizer", "scaler", "best", "epoch", "step", "log", "totals"} <= checkpoint.keys()
     assert checkpoint["best"].keys() >= {"epoch", "loss", "weights"}
-    moco_state = torch.load(trained / "moco/checkpoint.pt", weights_only=True)["state_dict"]
+    moco_state = torch.load(trained_run_directory / "moco/checkpoint.pt", weights_only=True)["state_dict"]
     assert {key.split(".")[0] for key in moco_state} == {"encoder_q", "encoder_k", "queue", "queue_ids"}
 
-    assert np.load(trained / "mip/trained_on.npy").dtype.names == ("labelled", "unlabelled", "file_keys", "checksum")
-    config = read_config(trained / "mip")
+    assert np.load(trained_run_directory / "mip/trained_on.npy").dtype.names == (
+        "labelled",
+        "unlabelled",
+        "file_keys",
+        "checksum",
+    )
+    config = read_config(trained_run_directory / "mip")
     assert {"script", "out", "keep_epoch", "batching", "data_digest", "init_digest"} <= config.keys()
-    summary = json.loads((trained / "mip/summary.json").read_text())
+    summary = json.loads((trained_run_directory / "mip/summary.json").read_text())
     assert {"kept_epoch", "left_out", "pretrained_on", "scans", "val_aucs"} <= summary.keys()

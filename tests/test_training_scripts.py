@@ -104,11 +104,19 @@ def test_multi_image_model_learns(variant, tiny_densenet, stripes, tmp_path):
 
 
 @pytest.mark.parametrize("script", FINETUNING_SCRIPTS)
-def test_cl_mode_leaves_the_encoder_unchanged(script, trained, manifest, tmp_path):
-    flags = ["--data", manifest, *SMALL_RUN_FLAGS, "--init", trained / "moco", "--cache", trained / "image-cache"]
+def test_cl_mode_leaves_the_encoder_unchanged(script, trained_run_directory, manifest, tmp_path):
+    flags = [
+        "--data",
+        manifest,
+        *SMALL_RUN_FLAGS,
+        "--init",
+        trained_run_directory / "moco",
+        "--cache",
+        trained_run_directory / "image-cache",
+    ]
     flags += "--mode cl --epochs 2 --no-test".split()
     run_script(script, *flags, "--out", tmp_path / "a")
-    before, after = read_state_dict(trained / "moco/model.pt"), read_state_dict(tmp_path / "a/model.pt")
+    before, after = read_state_dict(trained_run_directory / "moco/model.pt"), read_state_dict(tmp_path / "a/model.pt")
     assert all(torch.equal(value, after[key]) for key, value in before.items())
     run_script(script, *flags, "--fold", 3, "--optimizer", "sgd", "--out", tmp_path / "b")
     assert not (tmp_path / "b/test.csv").exists()
@@ -116,9 +124,12 @@ def test_cl_mode_leaves_the_encoder_unchanged(script, trained, manifest, tmp_pat
     assert compute_max_score_difference(tmp_path / "b/val.csv", risks) < 1e-4
 
 
-def test_batchnorm_counts_each_step_once(trained, manifest):
+def test_batchnorm_counts_each_step_once(trained_run_directory, manifest):
     step_count = math.ceil(sum(row["split"] == "train" for row in read_rows(manifest)) / 32)
-    before, after = read_state_dict(trained / "moco/model.pt"), read_state_dict(trained / "sip/model.pt")
+    before, after = (
+        read_state_dict(trained_run_directory / "moco/model.pt"),
+        read_state_dict(trained_run_directory / "sip/model.pt"),
+    )
     assert {(after[name] - before[name]).item() for name in before if "tracked" in name} == {0, step_count}
 
 

@@ -1,1 +1,1 @@
-"""What the training scripts and predict.py call: devices, data, optimisers, checkpoints and leakage checks."""
+"""The training scripts and predict.py call this package for devices, data, checkpoints and leakage checks."""

@@ -1,4 +1,4 @@
-"""The flags that several scripts share. A flag that is not passed is None until `fill_missing` gives it a value."""
+"""Define the flags that scripts share. A flag that is not passed is None until `fill_missing_flags` sets it."""
 
 import argparse
 from pathlib import Path
@@ -76,7 +76,7 @@ def parse_keep_epoch(text: str) -> str | int:
     return text if text in ("best", "last") else int(Range(int, 0)(text))
 
 
-def fill_missing(args: argparse.Namespace, defaults: Defaults) -> Defaults:
+def fill_missing_flags(args: argparse.Namespace, defaults: Defaults) -> Defaults:
     """Set each flag that is still None to its value in `defaults`, and return the values that were set."""
     unset_names = [name for name, value in vars(args).items() if value is None]
     if vars(args).get("scaling") == ["equalised"] and "equalised" in (defaults.get("scaling") or ()):
@@ -88,13 +88,13 @@ def fill_missing(args: argparse.Namespace, defaults: Defaults) -> Defaults:
 
 def inherit_recorded_flags(args: argparse.Namespace) -> None:
     """Give each flag that was not passed the value in the config.json of the run that this command resumes."""
-    fill_missing(args, runtime.run_on_rank_zero(lambda: run_config.read_resumed_config(args.out, args.script)))
+    fill_missing_flags(args, runtime.run_on_rank_zero(lambda: run_config.read_resumed_config(args.out, args.script)))
 
 
 def load_init(args: argparse.Namespace, preloaded: Pretrained | None = None) -> Pretrained:
     """Set the defaults that --init does not influence, seed torch, and load --init unless it is `preloaded`."""
     default_cache = args.out.resolve().parent / "image-cache"  # never inside the run directory, which users share
-    fill_missing(args, SHARED_DEFAULTS | {"cache": default_cache})
+    fill_missing_flags(args, SHARED_DEFAULTS | {"cache": default_cache})
     runtime.seed_generators(args.seed)
     weights = preloaded or pretrained.load_pretrained(args.init, args.arch, args.scaling, args.image_size)
     if is_gmic(args, weights.encoder) and args.script != "finetune_single":

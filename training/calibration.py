@@ -1,4 +1,4 @@
-"""--mode calibrate: fit a slope and an intercept to the log odds of each label of a stored model (Platt, 1999)."""
+"""Fit a slope and an intercept to the log odds of each label of a stored model, for --mode calibrate."""
 
 import argparse
 
@@ -51,7 +51,7 @@ def resolve_flags(args: argparse.Namespace, pretrained: Pretrained) -> RiskModel
     changed = [name for name, value in stored.items() if getattr(args, name, None) not in (None, value)]
     if (unused := changed + arguments.list_optimizer_flags(args)) and not (args.out / "model.pt").exists():
         raise InputError(f"--mode calibrate keeps the model of --init as it is; omit --{unused[0].replace('_', '-')}")
-    arguments.fill_missing(args, stored | {"task": model.task or "sip", "keep_epoch": "best"})
+    arguments.fill_missing_flags(args, stored | {"task": model.task or "sip", "keep_epoch": "best"})
     return model
 
 

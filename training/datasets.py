@@ -54,7 +54,7 @@ class LabelledDataset(NamedTuple):
         weights = self.weights.copy()
         for rows in (self.train_rows, self.val_rows):
             scans = self.scans.select_rows(rows)
-            for index in np.flatnonzero(~np.isnan(scans.y).all(0)):
+            for index in np.flatnonzero(~np.isnan(scans.y).all(0)).tolist():
                 is_known, label_weights = ~np.isnan(scans.y[:, index]), scans.compute_censoring_weights(index)
                 weights[rows[is_known], index] = label_weights[is_known] / label_weights[is_known].mean()
         return self._replace(weights=weights)

@@ -1,4 +1,4 @@
-"""torchvision's DenseNet for inference on a CPU: the same outputs, with less memory traffic."""
+"""Run torchvision's DenseNet for inference on a CPU, with the same outputs and less memory traffic."""
 
 from typing import Any
 

@@ -1,4 +1,4 @@
-"""Other projects' checkpoints: read one without running its code, and find its encoder and input scaling."""
+"""Read another project's checkpoint without running its code, and find its encoder and input scaling."""
 
 import re
 import warnings

@@ -1,4 +1,4 @@
-"""What finetune_single.py and train_mip.py both do with their flags, before and after their loops."""
+"""Do what finetune_single.py and train_mip.py both need before and after their loops."""
 
 import argparse
 from collections.abc import Callable, Iterator
@@ -70,11 +70,11 @@ def resolve_flags(
     has_frozen_stages = (
         arguments.can_freeze_stages(args, pretrained.encoder) and args.init != "scratch" and not is_paper
     )
-    arguments.fill_missing(args, {"freeze_stages": FROZEN_STAGES if has_frozen_stages else 0})
+    arguments.fill_missing_flags(args, {"freeze_stages": FROZEN_STAGES if has_frozen_stages else 0})
     defaults = DEFAULTS | select_defaults(args, pretrained.encoder) | (PAPER_DEFAULTS if is_paper else {})
     if stored_model and (args.initialization or defaults["initialization"]) == "regression":
         defaults["head"] = stored_model.options["head"]
-    arguments.fill_missing(args, defaults)
+    arguments.fill_missing_flags(args, defaults)
     return pretrained
 
 

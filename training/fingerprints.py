@@ -111,7 +111,7 @@ def match_cached_images(images: CachedImages, rows: np.ndarray, references: np.n
     return get_or_compute_rows(directory, images.content_hashes[rows], compute_rows)
 
 
-def sort_unique(fingerprints: np.ndarray) -> np.ndarray:
+def sort_unique_fingerprints(fingerprints: np.ndarray) -> np.ndarray:
     """Return each fingerprint once, sorted, so that the order reveals nothing about the images."""
     row_shape = fingerprints.shape[1:]
     rows = np.frombuffer(fingerprints.tobytes(), f"V{math.prod(row_shape)}")
@@ -139,7 +139,7 @@ def _match_views(queries: np.ndarray, references: np.ndarray) -> np.ndarray:
     threshold = _estimate_match_threshold(references)
     min_agreement = math.ceil(np.interp(np.log10(len(references)), [2, 4.5], [24, 42]))  # bounds the candidate count
     for start in range(0, len(references), 4096):
-        block = sort_unique(references[start : start + 4096])
+        block = sort_unique_fingerprints(references[start : start + 4096])
         for i, j in _find_candidate_pairs(views, np.flatnonzero(~is_match.repeat(variant_count)), block, min_agreement):
             is_match[i[_compute_correlations(views[i], block[j]) >= threshold] // variant_count] = True
     return is_match

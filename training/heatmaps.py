@@ -1,4 +1,4 @@
-"""Class activation maps, which show whether a model uses the lungs, or tubes and markers (4.6)."""
+"""Compute class activation maps, which show whether a model uses the lungs, or tubes and markers (4.6)."""
 
 import math
 from collections.abc import Sequence

@@ -1,4 +1,4 @@
-"""Weights from the Hugging Face hub: ImageNet's for torchvision's networks, and transformers' vision encoders."""
+"""Load weights from the Hugging Face hub: ImageNet's for torchvision's networks, and transformers' encoders."""
 
 import json
 import re

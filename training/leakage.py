@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from cohort import held_out
-from training.fingerprints import BYTE_COUNT, match_fingerprints, sort_unique
+from training.fingerprints import BYTE_COUNT, match_fingerprints, sort_unique_fingerprints
 from training.image_cache import KEY_DTYPE, compute_file_key
 from utils.cli import InputError
 from utils.files import open_atomic
@@ -40,8 +40,8 @@ class TrainingRecord:
     def add_fingerprints(self, fingerprints: np.ndarray, labelled: bool) -> "TrainingRecord":
         fingerprints = fingerprints[:, :BYTE_COUNT]
         if labelled:
-            return replace(self, labelled=sort_unique(np.concatenate([self.labelled, fingerprints])))
-        return replace(self, unlabelled=sort_unique(np.concatenate([self.unlabelled, fingerprints])))
+            return replace(self, labelled=sort_unique_fingerprints(np.concatenate([self.labelled, fingerprints])))
+        return replace(self, unlabelled=sort_unique_fingerprints(np.concatenate([self.unlabelled, fingerprints])))
 
     def add_patients(self, patient_ids: np.ndarray, status: str) -> "TrainingRecord":
         return replace(self, patients=self.patients | dict.fromkeys(patient_ids.tolist(), status))

@@ -1,4 +1,4 @@
-"""Optimisation: the paper's optimisers and learning-rate schedules, and early stopping."""
+"""Build the paper's optimisers and learning-rate schedules, and decide when to stop early."""
 
 import math
 from typing import Any

@@ -1,4 +1,4 @@
-"""What predict.py reads and checks: its models, its scans, their features, and their leakage status."""
+"""Load the models and scans of predict.py, encode the images, and check them for leakage."""
 
 import os
 from collections.abc import Iterator, Sequence

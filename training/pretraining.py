@@ -1,4 +1,4 @@
-"""What moco_pretrain.py does with its flags, before and after its loop."""
+"""Do what moco_pretrain.py needs before and after its loop."""
 
 import argparse
 from collections.abc import Iterator

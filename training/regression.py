@@ -1,4 +1,4 @@
-"""The converged L2 logistic regression that a classifier starts from, with its penalty chosen by cross-validation.
+"""Solve the L2 logistic regression that a classifier starts from, with its penalty chosen by cross-validation.
 
 All labels and all folds are one L-BFGS problem. It is solved in the principal axes of the inputs, scaled by their
 curvature, where a few steps converge.

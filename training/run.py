@@ -1,4 +1,4 @@
-"""The progress of one training run: its step counters, its log, and the checkpoints from which it resumes."""
+"""Track the progress of one training run: its step counters, its log, and the checkpoints from which it resumes."""
 
 import io
 import math

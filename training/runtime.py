@@ -1,4 +1,4 @@
-"""The process that a script runs in: its device, precision and seeds, and communication with other ranks."""
+"""Set up a script's device, precision, threads and seeds, and communicate with the other ranks."""
 
 import ctypes
 import functools

@@ -1,4 +1,4 @@
-"""The input scalings that pretrained weights expect, and the values of --scaling that name them."""
+"""Apply the input scaling that pretrained weights expect, as --scaling names it."""
 
 import re
 from collections.abc import Sequence

@@ -22,7 +22,7 @@ def count_frozen_layers(encoder: Encoder, stage_count: int) -> int:
 
 
 def freeze_stages(encoder: Encoder, stage_count: int) -> None:
-    """Exclude those stages from the optimiser. `training_pass.install` then runs them in evaluation mode."""
+    """Exclude those stages from the optimiser. `training_pass.install_pass` then runs them in evaluation mode."""
     for layer in list(encoder.features.children())[: count_frozen_layers(encoder, stage_count)]:
         layer.requires_grad_(False)
 

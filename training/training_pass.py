@@ -1,4 +1,4 @@
-"""How an encoder runs in a training step: with frozen stages, in bounded memory, compiled, and in CUDA graphs."""
+"""Run an encoder in a training step: with frozen stages, in bounded memory, compiled, and in CUDA graphs."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -17,7 +17,7 @@ GPU_BYTES_PER_PIXEL = 8000  # of a GPU's memory, for each pixel in one pass; Den
 SEQUENCE_BATCH_FACTORS = (1, 1.5, 2, 3, 4, 6)  # images for each sequence, at which MIP's batches get a graph
 
 
-def install(
+def install_pass(
     encoder: Encoder,
     frozen_stage_count: int,
     batch_size: int,
@@ -41,13 +41,13 @@ def install(
     encoder.training_pass = TrainingPass(network, max_images, image_counts if has_graphs else [], precision, is_dynamic)
 
 
-def install_for_moco(
+def install_moco_passes(
     model: MoCo, frozen_stage_count: int, batch_size: int, precision: torch.dtype, is_compiled: bool
 ) -> None:
     torch.backends.cudnn.benchmark = True  # every step has the same shapes
     key_batch_size = math.ceil(batch_size / count_key_parts(batch_size))
     for network, image_count in ((model.encoder_q, batch_size), (model.encoder_k, key_batch_size)):
-        install(cast(Encoder, network[0]), frozen_stage_count, image_count, precision, is_compiled)
+        install_pass(cast(Encoder, network[0]), frozen_stage_count, image_count, precision, is_compiled)
 
 
 def _select_max_images(encoder: Encoder, frozen_stage_count: int, batch_size: int, precision: torch.dtype) -> int:

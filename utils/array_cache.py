@@ -1,4 +1,4 @@
-"""An on-disk cache of one array row for each key, such as the frozen features of each image's content hash.
+"""Cache one array row for each key on disk, such as the frozen features of each image's content hash.
 
 The cache is a directory of blocks. Each is an .npz of keys and values, written atomically, with its checksums.
 """

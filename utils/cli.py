@@ -1,4 +1,4 @@
-"""Argument parsing and error handling shared by all scripts."""
+"""Parse arguments and handle errors in the same way for all scripts."""
 
 import argparse
 import functools

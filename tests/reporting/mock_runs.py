@@ -46,7 +46,7 @@ def write_run(directory, test, val, config=CONFIG, summary=SUMMARY, **scoring):
     (directory / "config.json").write_text(json.dumps(config))
     if summary:
         (directory / "summary.json").write_text(json.dumps(summary))
-    log = [dict(epoch=0, val_auc=0.5, val_loss=None), dict(epoch=1, loss=0.6, val_auc=0.6, val_loss=0.7)]
+    log = [dict(epoch=1, loss=0.6, val_auc=0.6, val_loss=0.7)]
     (directory / "log.jsonl").write_text("".join(json.dumps(line) + "\n" for line in log))
     return directory
 

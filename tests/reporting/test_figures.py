@@ -39,7 +39,7 @@ def test_solved_classifier_has_no_training_figure(tmp_path, drawn):
 
 
 def test_training_figure_starts_at_epoch_0(tmp_path, drawn):
-    run_evaluate(mock_runs.write_split_run(tmp_path / "run", ROWS, summary=None))
+    run_evaluate(mock_runs.write_split_run(tmp_path / "run", ROWS, summary={"epoch_zero": dict(epoch=0, val_auc=0.5)}))
     assert drawn["training"].axes[-1].lines[0].get_xydata().tolist() == [[0, 0.5], [1, 0.6]]
 
 

@@ -83,7 +83,7 @@ def test_training_pass_matches_a_plain_step_on_the_cpu(frozen_stage_count, devic
     stages.freeze_stages(reference, frozen_stage_count)
     encoder = copy.deepcopy(reference).to(device)
     reference.features[: stages.count_frozen_layers(reference, frozen_stage_count)].eval()
-    training_pass.install(encoder, frozen_stage_count, 8, torch.float32, is_compiled=False, is_mip=True)
+    training_pass.install_pass(encoder, frozen_stage_count, 8, torch.float32, is_compiled=False, is_mip=True)
     for image_count in (8, 16, 8, 50) if device == "cuda" else (8, 7):
         x, direction = 255 * torch.rand(image_count, 1, 64, 64), torch.randn(image_count, 512)
         for network in (reference, encoder):
@@ -143,10 +143,10 @@ def test_run_resumes_on_another_device(script, device, flags, tmp_path, monkeypa
 
 
 @pytest.mark.parametrize("name", ["sip", "mip"])
-def test_risks_and_heatmaps_match_the_cpu(name, device, trained, small_manifest, tmp_path):
+def test_risks_and_heatmaps_match_the_cpu(name, device, trained_run_directory, small_manifest, tmp_path):
     for out, device_name in ((tmp_path / "expected", "cpu"), (tmp_path / "actual", device)):
         flags = ["--data", small_manifest, "--split", "val", "--device", device_name, "--heatmaps", out]
-        run_script("predict", "--model", trained / name, *flags, "--out", out / "risks.csv")
+        run_script("predict", "--model", trained_run_directory / name, *flags, "--out", out / "risks.csv")
     assert compute_max_score_difference(tmp_path / "expected/risks.csv", tmp_path / "actual/risks.csv") < 1e-4
     file = read_rows(tmp_path / "actual/index.csv")[0]["file"]
     expected, actual = (np.asarray(Image.open(tmp_path / out / file), float) for out in ("expected", "actual"))

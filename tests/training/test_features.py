@@ -41,13 +41,15 @@ def test_each_image_is_encoded_once_across_tasks_and_cohorts(small_manifest, tmp
 
 
 @pytest.mark.parametrize("name", ["sip", "mip"])
-def test_small_images_are_scored_in_fp32(name, trained, manifest, tmp_path):
-    risks = run_prediction(trained / name, manifest, tmp_path / "risks.csv", "--split", "test", "--precision", "bf16")
-    assert compute_max_score_difference(trained / name / "test.csv", risks) < 1e-5
+def test_small_images_are_scored_in_fp32(name, trained_run_directory, manifest, tmp_path):
+    risks = run_prediction(
+        trained_run_directory / name, manifest, tmp_path / "risks.csv", "--split", "test", "--precision", "bf16"
+    )
+    assert compute_max_score_difference(trained_run_directory / name / "test.csv", risks) < 1e-5
 
 
-def test_bf16_changes_risks_by_less_than_0_01_at_224_px(trained, manifest, tmp_path):
-    saved = torch.load(trained / "sip/model.pt", weights_only=True)
+def test_bf16_changes_risks_by_less_than_0_01_at_224_px(trained_run_directory, manifest, tmp_path):
+    saved = torch.load(trained_run_directory / "sip/model.pt", weights_only=True)
     saved["preprocessing"]["image_size"] = 224
     torch.manual_seed(0)
     saved["state_dict"]["head.linear.weight"].normal_(0, 0.05)  # so that the risks depend on the features

@@ -72,12 +72,12 @@ def test_images_share_one_diverging_scale(lesion_run, tmp_path):
     assert (sheets[:, -heatmap_files.LEGEND_HEIGHT :] == sheets[0, -heatmap_files.LEGEND_HEIGHT :]).all()
 
 
-def test_files_stay_in_the_output_directory(trained, manifest, tmp_path):
+def test_files_stay_in_the_output_directory(trained_run_directory, manifest, tmp_path):
     file_names = {"../a": "_a.png", "..\\a": "_a.2.png", "胸部/Иван": "胸部_Иван.png"}
     rows = zip(read_rows(manifest), file_names, strict=False)
     table = write_rows(tmp_path / "scans.csv", [row | {"scan_id": name, "patient_id": "../p"} for row, name in rows])
     for name in ("sip", "mip"):
-        run_prediction(trained / name, table, tmp_path / "risks.csv", "--heatmaps", tmp_path / name)
+        run_prediction(trained_run_directory / name, table, tmp_path / "risks.csv", "--heatmaps", tmp_path / name)
     assert {row["id"]: row["file"] for row in read_rows(tmp_path / "sip/index.csv")} == file_names
     assert {file.name for file in tmp_path.glob("sip/*.png")} == set(file_names.values())
     assert [Image.open(file).width for file in tmp_path.glob("mip/*.png")] == [3 * heatmap_files.SIDE]
@@ -95,12 +95,12 @@ def test_gmic_is_drawn_by_its_saliency_map(manifest):
 
 
 @pytest.fixture(scope="module")
-def earlier_output(trained, manifest, tmp_path_factory):
+def earlier_output(trained_run_directory, manifest, tmp_path_factory):
     """The heatmaps of the scans a and b, beside their table."""
     directory = tmp_path_factory.mktemp("earlier")
     rows = [{"scan_id": name, "path": row["path"]} for row, name in zip(read_rows(manifest), "ab", strict=False)]
     table = write_rows(directory / "scans.csv", rows)
-    run_prediction(trained / "sip", table, directory / "risks.csv", "--heatmaps", directory)
+    run_prediction(trained_run_directory / "sip", table, directory / "risks.csv", "--heatmaps", directory)
     return directory
 
 
@@ -113,11 +113,13 @@ def read_contents(directory):
     return {file.name: file.read_bytes() for file in directory.iterdir()}
 
 
-def test_input_image_is_not_replaced(trained, manifest, tmp_path):
+def test_input_image_is_not_replaced(trained_run_directory, manifest, tmp_path):
     (images := tmp_path / "images").mkdir()
     shutil.copy(read_rows(manifest)[0]["path"], images / "a.png")
     table, contents = write_rows(tmp_path / "m.csv", [{"scan_id": "a", "path": "images/a.png"}]), read_contents(images)
-    assert "a.png" in get_prediction_error(trained / "sip", table, tmp_path / "risks.csv", "--heatmaps", images)
+    assert "a.png" in get_prediction_error(
+        trained_run_directory / "sip", table, tmp_path / "risks.csv", "--heatmaps", images
+    )
     assert read_contents(images) == contents
 
 
@@ -146,12 +148,14 @@ def test_earlier_output_that_is_now_an_input_is_rejected(name, output_directory,
 
 
 @pytest.mark.parametrize("deleted_name", ["risks.csv", "index.csv", "a.png"])
-def test_earlier_output_is_replaced(deleted_name, trained, output_directory):
+def test_earlier_output_is_replaced(deleted_name, trained_run_directory, output_directory):
     (output_directory / deleted_name).unlink()
     (output_directory / "notes.png").write_text("kept")
     before = read_contents(output_directory)
     flags = ["--heatmaps", output_directory, "--heatmap-label", "icu_ever"]
-    run_prediction(trained / "sip", output_directory / "scans.csv", output_directory / "risks.csv", *flags)
+    run_prediction(
+        trained_run_directory / "sip", output_directory / "scans.csv", output_directory / "risks.csv", *flags
+    )
     after = read_contents(output_directory)
     assert after["b.png"] != before["b.png"] and after["notes.png"] == b"kept"
     assert read_rows(output_directory / "index.csv") == [{"file": f"{name}.png", "id": name} for name in "ab"]

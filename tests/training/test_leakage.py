@@ -88,11 +88,13 @@ def test_corrupt_index_is_rejected(corruption, write_index, tmp_path):
         read_index(tmp_path)
 
 
-def test_prediction_recognises_training_images_with_one_side_cut_off(trained, manifest, tmp_path):
+def test_prediction_recognises_training_images_with_one_side_cut_off(trained_run_directory, manifest, tmp_path):
     rows = [row for row in read_rows(manifest) if row["split"] == "train"][:8]
     rows += [row for row in read_rows(manifest) if row["split"] == "test"][:4]
     for i, row in enumerate(rows):
         crop_side(Image.open(row["path"]), ("left", "top", "right", "bottom")[i % 4], 0.05).save(tmp_path / f"{i}.png")
         row |= {"path": tmp_path / f"{i}.png", "patient_id": f"new-{i}", "scan_id": i}
-    risks = run_prediction(trained / "sip", write_rows(tmp_path / "scans.csv", rows), tmp_path / "risks.csv")
+    risks = run_prediction(
+        trained_run_directory / "sip", write_rows(tmp_path / "scans.csv", rows), tmp_path / "risks.csv"
+    )
     assert [row["any_96h"] != "" for row in read_rows(risks)] == [False] * 8 + [True] * 4

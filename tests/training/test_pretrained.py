@@ -88,14 +88,14 @@ def test_imagenet(densenet, tmp_path, monkeypatch):
     assert not encoder.equalised and load_encoder("imagenet", scaling=["equalised"]).equalised
 
 
-def test_checkpoint_and_model_hold_the_same_encoder(trained):
+def test_checkpoint_and_model_hold_the_same_encoder(trained_run_directory):
     for run in ("moco", "mip"):
-        a, b = (load_encoder(str(trained / run / file)) for file in ("model.pt", "checkpoint.pt"))
+        a, b = (load_encoder(str(trained_run_directory / run / file)) for file in ("model.pt", "checkpoint.pt"))
         assert checkpoint.compute_encoder_digest(a) == checkpoint.compute_encoder_digest(b)
 
 
-def test_documented_export_to_torchvision(trained, monkeypatch):
-    monkeypatch.chdir(trained.parent)
+def test_documented_export_to_torchvision(trained_run_directory, monkeypatch):
+    monkeypatch.chdir(trained_run_directory.parent)
     names = {}
     exec(re.search(r"```python\n(.*?)```", (ROOT / "docs/weights.md").read_text(), re.S)[1], names)
     assert_same_features(load_encoder("runs/moco"), names["net"], names["scale"])
@@ -229,11 +229,11 @@ def test_legacy_is_not_a_scaling(densenet, tmp_path):
         load_encoder(tmp_path / "a.pt", scaling=["legacy"])
 
 
-def test_loading_reads_a_file_once_and_draws_no_weights(trained, monkeypatch):
+def test_loading_reads_a_file_once_and_draws_no_weights(trained_run_directory, monkeypatch):
     loaded_files, load = [], torch.load
     monkeypatch.setattr(torch, "load", lambda file, *a, **k: loaded_files.append(file) or load(file, *a, **k))
     runtime.seed_generators(3)
-    load_encoder(str(trained / "moco"))
+    load_encoder(str(trained_run_directory / "moco"))
     random_state = torch.get_rng_state()
     runtime.seed_generators(3)
     assert torch.equal(torch.get_rng_state(), random_state) and len(loaded_files) == 1
@@ -245,11 +245,11 @@ def test_deeper_network_is_rejected(tmp_path):
         load_encoder(str(tmp_path / "a.pt"), "resnet18")
 
 
-def test_checkpoint_of_a_frozen_run_gives_its_encoder(trained, small_manifest, tmp_path):
-    flags = ["--data", small_manifest, *SMALL_RUN_FLAGS, "--mode", "cl", "--init", trained / "moco"]
+def test_checkpoint_of_a_frozen_run_gives_its_encoder(trained_run_directory, small_manifest, tmp_path):
+    flags = ["--data", small_manifest, *SMALL_RUN_FLAGS, "--mode", "cl", "--init", trained_run_directory / "moco"]
     run_script("finetune_single", *flags, "--out", tmp_path / "run")
     (tmp_path / "run/model.pt").unlink()
-    a, b = (load_encoder(str(path)) for path in (tmp_path / "run/checkpoint.pt", trained / "moco"))
+    a, b = (load_encoder(str(path)) for path in (tmp_path / "run/checkpoint.pt", trained_run_directory / "moco"))
     assert checkpoint.compute_encoder_digest(a) == checkpoint.compute_encoder_digest(b)
 
 

@@ -43,26 +43,37 @@ def uninterrupted_run(manifest, tmp_path_factory):
     return directory
 
 
-def test_run_directory_holds_its_log_and_predictions(trained, manifest):
+def test_run_directory_holds_its_log_and_predictions(trained_run_directory, manifest):
     for name in ("sip", "mip"):
-        assert {"epoch", "loss", "images_per_second", "val_auc"} <= read_log(trained / name)[0].keys()
+        assert {"epoch", "loss", "images_per_second", "val_auc"} <= read_log(trained_run_directory / name)[0].keys()
         for split in ("val", "test"):
             expected = [row["scan_id"] for row in read_rows(manifest) if row["split"] == split and row[name] == "1"]
-            assert [row["scan_id"] for row in read_rows(trained / name / f"{split}.csv")] == expected
-    assert read_log(trained / "moco")[0].keys() >= {"top1", "chance", "probe_auc"}
+            assert [row["scan_id"] for row in read_rows(trained_run_directory / name / f"{split}.csv")] == expected
+    assert read_log(trained_run_directory / "moco")[0].keys() >= {"top1", "chance", "probe_auc"}
 
 
-def test_changed_flags_data_or_script_are_rejected(trained, manifest, tmp_path):
-    run = shutil.copytree(trained / "sip", tmp_path / "sip")
-    argv = ["finetune_single", "--data", manifest, *SMALL_RUN_FLAGS, "--init", trained / "moco", "--out", run]
+def test_changed_flags_data_or_script_are_rejected(trained_run_directory, manifest, tmp_path):
+    run = shutil.copytree(trained_run_directory / "sip", tmp_path / "sip")
+    argv = [
+        "finetune_single",
+        "--data",
+        manifest,
+        *SMALL_RUN_FLAGS,
+        "--init",
+        trained_run_directory / "moco",
+        "--out",
+        run,
+    ]
     argv += ["--keep-epoch", "last"]
     relabelled = write_rows(tmp_path / "m.csv", [row | {"icu_24h": 1} for row in read_rows(manifest)])
     assert ", not 0.5" in get_error_message(*argv, "--lr", 0.5)
     assert "--data" in get_error_message(*argv, "--data", relabelled)
     assert "--init" in get_error_message(*argv, "--init", "scratch")
-    assert "a run of moco_pretrain" in get_error_message(*argv, "--out", trained / "moco")
+    assert "a run of moco_pretrain" in get_error_message(*argv, "--out", trained_run_directory / "moco")
     run_script(*argv, "--workers", 1)
-    assert all(file.read_bytes() == (run / file.name).read_bytes() for file in (trained / "sip").iterdir())
+    assert all(
+        file.read_bytes() == (run / file.name).read_bytes() for file in (trained_run_directory / "sip").iterdir()
+    )
     (run / "config.json").unlink()
     assert "not a run of cxr-prognosis" in get_error_message(*argv)
 

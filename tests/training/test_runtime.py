@@ -35,9 +35,9 @@ def test_failed_allocation_in_training_names_the_batch_size(fail, small_manifest
     assert "out of memory; lower --batch-size" in message
 
 
-def test_failed_allocation_is_not_reported_as_a_damaged_file(trained, manifest, tmp_path, monkeypatch):
+def test_failed_allocation_is_not_reported_as_a_damaged_file(trained_run_directory, manifest, tmp_path, monkeypatch):
     monkeypatch.setattr(torch, "load", allocate_too_much)
-    assert "out of memory" in get_prediction_error(trained / "sip", manifest, tmp_path / "risks.csv")
+    assert "out of memory" in get_prediction_error(trained_run_directory / "sip", manifest, tmp_path / "risks.csv")
 
 
 def test_batchnorm_is_synchronised_only_for_small_batches_on_gpus(monkeypatch):

@@ -28,7 +28,7 @@ def test_step_equals_one_with_the_frozen_layers_in_evaluation_mode(arch, stage_c
             break
         layer.eval().requires_grad_(False)
     stages.freeze_stages(encoder, stage_count)
-    training_pass.install(encoder, stage_count, 6, torch.float32, is_compiled=False)
+    training_pass.install_pass(encoder, stage_count, 6, torch.float32, is_compiled=False)
 
     outputs = []
     for network in (encoder, reference):
@@ -43,7 +43,7 @@ def test_step_equals_one_with_the_frozen_layers_in_evaluation_mode(arch, stage_c
 def test_encoding_in_parts_keeps_the_gradients_and_the_statistics():
     encoder, x = Encoder().double(), 255 * torch.rand(8, 1, 56, 56).double()
     reference = copy.deepcopy(encoder)
-    training_pass.install(encoder, 0, 4, torch.float32, is_compiled=False)
+    training_pass.install_pass(encoder, 0, 4, torch.float32, is_compiled=False)
     encoder(x).square().sum().backward()
     torch.cat([reference(part) for part in x.chunk(2)]).square().sum().backward()
     torch.testing.assert_close([p.grad for p in encoder.parameters()], [p.grad for p in reference.parameters()])
@@ -52,17 +52,17 @@ def test_encoding_in_parts_keeps_the_gradients_and_the_statistics():
 
 
 @pytest.mark.parametrize("script", TRAINING_SCRIPTS)
-def test_frozen_stages_stay_bit_for_bit_unchanged(script, trained, small_manifest, tmp_path):
-    flags = ["--data", small_manifest, *SMALL_RUN_FLAGS, "--init", trained / "moco", "--freeze-stages", 3]
+def test_frozen_stages_stay_bit_for_bit_unchanged(script, trained_run_directory, small_manifest, tmp_path):
+    flags = ["--data", small_manifest, *SMALL_RUN_FLAGS, "--init", trained_run_directory / "moco", "--freeze-stages", 3]
     flags += [] if script == "moco_pretrain" else ["--keep-epoch", "last", "--batch-size", 10]
     run_script(script, *flags, "--out", tmp_path / "run")
-    before, after = read_state_dict(trained / "moco/model.pt"), read_state_dict(tmp_path / "run/model.pt")
+    before, after = read_state_dict(trained_run_directory / "moco/model.pt"), read_state_dict(tmp_path / "run/model.pt")
     changed_layers = {name.split(".")[2] for name, value in before.items() if not torch.equal(value, after[name])}
     assert changed_layers == {"denseblock4", "norm5"}
 
 
-def test_only_a_pretrained_encoder_has_frozen_stages_by_default(trained, small_manifest, tmp_path):
-    assert read_summary(trained / "sip")["settings"]["freeze_stages"] > 0
+def test_only_a_pretrained_encoder_has_frozen_stages_by_default(trained_run_directory, small_manifest, tmp_path):
+    assert read_summary(trained_run_directory / "sip")["settings"]["freeze_stages"] > 0
     flags = ["--data", small_manifest, *SMALL_RUN_FLAGS, "--arch", "resnet18", "--out", tmp_path / "run"]
     for rejected_flags in (["--mode", "cl"], ["--arch", "gmic"]):
         message = get_error_message("finetune_single", *flags, *rejected_flags, "--freeze-stages", 1)
