@@ -1,1 +1,1 @@
-"""Table I/O, time parsing, atomic writes and command-line errors."""
+"""These modules read tables, parse times, write files atomically and report command-line errors."""

@@ -13,11 +13,13 @@ from helpers import (
 )
 
 from models import Encoder
+from training import heatmaps
 
 
 def test_each_image_is_encoded_once_across_tasks_and_cohorts(small_manifest, tmp_path, monkeypatch):
     batch_sizes, scale_input = [], Encoder.scale_input
     monkeypatch.setattr(Encoder, "scale_input", lambda self, x: batch_sizes.append(len(x)) or scale_input(self, x))
+    monkeypatch.setattr(heatmaps, "compute_average_image", lambda *_, **__: {})  # it encodes a sample of fixed size
     rows = read_rows(small_manifest)
     counts = Counter(row["split"] for row in rows)
     last_row = [row for row in rows if row["split"] == "train"][-1]
