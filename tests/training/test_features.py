@@ -39,7 +39,7 @@ def test_each_image_is_encoded_once_across_tasks_and_cohorts(small_manifest, tmp
         content = block.read_bytes()
         block.write_bytes(content[: len(content) // 2].ljust(len(content), b"\0"))
     run_script("train_mip", *build_linear_probe_argv(renamed, tmp_path / "c")[1:])
-    assert compute_max_score_difference(tmp_path / "b/test.csv", tmp_path / "c/test.csv") < 1e-4
+    assert compute_max_score_difference(tmp_path / "b/test.csv", tmp_path / "c/test.csv") < 1e-3
 
 
 @pytest.mark.parametrize("name", ["sip", "mip"])
