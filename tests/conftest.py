@@ -5,6 +5,7 @@ import pytest
 import torch
 import torchvision
 from helpers import SMALL_RUN_FLAGS, read_rows, run_script, write_rows
+from torchvision.models.resnet import Bottleneck
 
 from cohort import synthetic
 
@@ -30,6 +31,32 @@ def tiny_densenet(monkeypatch):
         return get_model(name, **options)
 
     monkeypatch.setattr(torchvision.models, "get_model", get_tiny_model)
+
+
+class TinyResNet(torchvision.models.ResNet):
+    """It has ResNet-18's stages and output width, and 3% of its weights."""
+
+    def __init__(self):
+        super().__init__(Bottleneck, [1, 1, 1, 1], num_classes=1)
+        self.fc = torch.nn.Linear(512, 1)
+
+    def _make_layer(self, block, planes, *arguments, **options):
+        return super()._make_layer(block, planes // 4, *arguments, **options)
+
+
+@pytest.fixture(scope="module")
+def tiny_resnet():
+    """Replaces ResNet-18 in this process with TinyResNet, for tests of everything around it."""
+    get_model = torchvision.models.get_model
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(torchvision.models, "resnet18", TinyResNet)
+        patch.setattr(
+            torchvision.models,
+            "get_model",
+            lambda name, **options: TinyResNet() if name == "resnet18" else get_model(name, **options),
+        )
+        yield
 
 
 @pytest.fixture(scope="session")

@@ -56,7 +56,8 @@ def write_nih_layout(root):
     write_rows(root / "Data_Entry_2017.csv", rows)
 
 
-def test_every_table_of_the_paper(tiny_densenet, tmp_path, monkeypatch, capsys):
+def test_every_table_of_the_paper(tiny_densenet, tiny_resnet, tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr(sweep, "FOLDS", 2)  # the page has 19 sweeps
     monkeypatch.chdir(tmp_path)
     synthetic.write_cohort(tmp_path, 14, seed=1)
     run_script("prepare", "--scans", "scans.csv", "--events", "events.csv", "--out", "manifest.csv")

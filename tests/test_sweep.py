@@ -5,10 +5,12 @@ import statistics
 import pytest
 from helpers import RESNET_RUN_FLAGS, SMALL_RUN_FLAGS, get_error_message, read_rows, run_script, write_rows
 
+import sweep
 
-def test_sweep_ranks_resumes_skips_diverged_settings_and_tests_once(manifest, tmp_path):
+
+def test_sweep_ranks_resumes_skips_diverged_settings_and_tests_once(tiny_densenet, manifest, tmp_path):
     out = tmp_path / "sweep"
-    script_argv = ["--", "finetune_single", "--data", manifest, *RESNET_RUN_FLAGS]
+    script_argv = ["--", "finetune_single", "--data", manifest, *SMALL_RUN_FLAGS]
     script_argv += "--mode cl --initialization zero".split()
     run_script("sweep", "--out", out, "--grid", "lr=1e38,0,1e-2", *script_argv)
     best, second, last = read_rows(out / "sweep.csv")
@@ -29,9 +31,15 @@ def test_sweep_ranks_resumes_skips_diverged_settings_and_tests_once(manifest, tm
     assert (copy / "sweep.csv").read_text() == "edited"
     assert "--grid" in get_error_message("sweep", "--out", out, "--grid", "lr=1", *script_argv)
 
-    grid = ["--grid", f"lr=1e38,{best['lr']}"]
-    run_script("sweep", "--out", tmp_path / "parallel", *grid, "--devices", "cpu", "cpu", *script_argv)
-    assert read_rows(tmp_path / "parallel/sweep.csv")[0]["val_auc"] == best["val_auc"]
+
+def test_parallel_sweep_equals_a_serial_one(manifest, tmp_path, monkeypatch):
+    monkeypatch.setattr(sweep, "FOLDS", 2)  # each job is a process that imports torch
+    argv = ["--grid", "lr=1e38,1e-2", "--", "finetune_single", "--data", manifest, *RESNET_RUN_FLAGS]
+    argv += "--mode cl --initialization zero".split()
+    run_script("sweep", "--out", tmp_path / "serial", *argv)
+    run_script("sweep", "--out", tmp_path / "parallel", "--devices", "cpu", "cpu", *argv)
+    best, last = read_rows(tmp_path / "parallel/sweep.csv")
+    assert [best, last] == read_rows(tmp_path / "serial/sweep.csv") and last["status"] == "diverged"
 
 
 def test_nested_sweep_scores_each_patient_once_while_held_out(tiny_densenet, manifest, tmp_path, capsys):

@@ -22,6 +22,8 @@ from PIL import Image
 from cohort import synthetic
 from training.image_cache import CachedImages
 
+pytestmark = pytest.mark.usefixtures("tiny_resnet")
+
 
 def test_pretraining_excludes_the_test_patients_of_every_manifest(manifest, tmp_path, monkeypatch):
     read_paths, read_entry = set(), CachedImages.read_entry

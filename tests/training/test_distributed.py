@@ -1,9 +1,10 @@
 """The real commands as separate processes: under torchrun, and killed.
 
-CXR_KILLS=20 runs the long form of the kill test.
+CXR_KILLS=20 runs the long form of the kill test, for each script with one process and with two.
 """
 
 import contextlib
+import itertools
 import os
 import random
 import signal
@@ -31,6 +32,9 @@ from helpers import (
 from PIL import Image, ImageChops, ImageOps
 
 KILL_COUNT = int(os.environ.get("CXR_KILLS", 1))
+KILLED_JOBS = [("moco_pretrain", 2), ("finetune_single", 1), ("train_mip", 2)]
+if KILL_COUNT > 1:
+    KILLED_JOBS = list(itertools.product(TRAINING_SCRIPTS, [1, 2]))
 
 
 def list_descendants(pid):
@@ -61,8 +65,7 @@ def wait_for_checkpoint(job, run):
         time.sleep(0.01)
 
 
-@pytest.mark.parametrize("processes", [1, 2])
-@pytest.mark.parametrize("script", TRAINING_SCRIPTS)
+@pytest.mark.parametrize("script, processes", KILLED_JOBS)
 def test_killed_run_resumes_to_the_weights_of_an_uninterrupted_run(script, processes, small_manifest, tmp_path):
     epochs = 2 + KILL_COUNT // 2
     flags = ["--data", small_manifest, *RESNET_RUN_FLAGS, "--batch-size", 8, "--epochs", epochs, "--lr", 1e-3]

@@ -15,6 +15,8 @@ from helpers import (
 from models import Encoder
 from training import heatmaps
 
+pytestmark = pytest.mark.usefixtures("tiny_resnet")
+
 
 def test_each_image_is_encoded_once_across_tasks_and_cohorts(small_manifest, tmp_path, monkeypatch):
     batch_sizes, scale_input = [], Encoder.scale_input
@@ -32,14 +34,15 @@ def test_each_image_is_encoded_once_across_tasks_and_cohorts(small_manifest, tmp
     batch_sizes.clear()
     renamed_rows = [row | {"path": shutil.copy(row["path"], tmp_path / f"{i}.png")} for i, row in enumerate(rows)]
     renamed = write_rows(tmp_path / "renamed.csv", renamed_rows)
-    run_script("train_mip", *build_linear_probe_argv(renamed, tmp_path / "b")[1:])
-    assert sum(batch_sizes) == 1
+    stable_flags = "--initialization random --optimizer sgd".split()  # these amplify no rounding error
+    run_script("train_mip", *build_linear_probe_argv(renamed, tmp_path / "b")[1:], *stable_flags)
+    assert sum(batch_sizes) == 4  # the flips of the one new image
 
     for block in tmp_path.glob("image-cache/*/features-*/*.npz"):
         content = block.read_bytes()
         block.write_bytes(content[: len(content) // 2].ljust(len(content), b"\0"))
-    run_script("train_mip", *build_linear_probe_argv(renamed, tmp_path / "c")[1:])
-    assert compute_max_score_difference(tmp_path / "b/test.csv", tmp_path / "c/test.csv") < 1e-3
+    run_script("train_mip", *build_linear_probe_argv(renamed, tmp_path / "c")[1:], *stable_flags)
+    assert compute_max_score_difference(tmp_path / "b/test.csv", tmp_path / "c/test.csv") < 1e-5
 
 
 @pytest.mark.parametrize("name", ["sip", "mip"])

@@ -17,6 +17,8 @@ from helpers import (
 from models import Encoder
 from training import optim
 
+pytestmark = pytest.mark.usefixtures("tiny_resnet")
+
 
 @pytest.mark.parametrize("name", ["sgd", "adam"])
 def test_fused_optimizers_match_unfused_ones_on_channels_last_weights(name):

@@ -26,6 +26,8 @@ from training import runtime
 from training.run_config import lock_directory
 from utils.cli import DivergenceExit
 
+pytestmark = pytest.mark.usefixtures("tiny_resnet")
+
 
 def interrupt_first_step(argv, signal_number):
     """Run a fine-tuning script, which receives the signal in its first step. Returns its exit status."""

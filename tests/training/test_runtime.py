@@ -11,6 +11,8 @@ from models import Encoder, RiskModel
 from training import runtime
 from utils.cli import InputError
 
+pytestmark = pytest.mark.usefixtures("tiny_resnet")
+
 
 def test_unusable_gpu_is_an_error(manifest, tmp_path, monkeypatch):
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
