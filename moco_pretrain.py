@@ -16,14 +16,14 @@ from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
 
 import augment
-from models import MoCo
+from models import Encoder, MoCo
 from training import arguments, optim, pretraining, runtime, stages, training_pass
 from utils import cli
 from utils.cli import Range
 
 SHARED_DEFAULTS = dict(weight_decay=1e-4, feature_dim=128, probe_every=5, freeze_stages=0)
 PAPER_DEFAULTS = dict(epochs=200, lr=0.1, queue_size=65536, momentum=0.999, temperature=0.07, mlp=False, min_area=0.2)
-SMALL_DEFAULTS = dict(epochs=30, lr=0.03, queue_size=1024, momentum=0.99, temperature=0.15, mlp=True, min_area=0.5)
+SMALL_DEFAULTS = dict(epochs=12, lr=0.03, queue_size=1024, momentum=0.99, temperature=0.15, mlp=True, min_area=0.5)
 
 
 def parse_args(argv: Sequence[str] | None) -> argparse.Namespace:
@@ -31,7 +31,7 @@ def parse_args(argv: Sequence[str] | None) -> argparse.Namespace:
     add = parser.add_argument
     add("--data", type=Path, nargs="+", required=True, help="manifests, or directories of images")
     arguments.add_training_arguments(parser, "moco_pretrain")
-    add("--epochs", type=Range(int, 1), help="passes over the images (default: 30 or 200)")
+    add("--epochs", type=Range(int, 1), help="passes over the images (default: 12 or 200)")
     add("--batch-size", type=Range(int, 2), help="over all processes (default: 64, or 128 a GPU and 32 a CPU process)")
     add("--lr", type=Range(float, 0), help="SGD with cosine decay; the paper searches 0.01..1 (default: 0.03 or 0.1)")
     add("--weight-decay", type=Range(float, 0), help="L2 penalty (default: 1e-4)")
@@ -45,12 +45,15 @@ def parse_args(argv: Sequence[str] | None) -> argparse.Namespace:
     return parser.parse_args(argv)
 
 
-def select_defaults(recipe: str, image_count: int, device: torch.device, world_size: int) -> arguments.Defaults:
+def select_defaults(
+    args: argparse.Namespace, encoder: Encoder, image_count: int, device: torch.device, world_size: int
+) -> arguments.Defaults:
     """The paper's settings collapse on a data set that cannot fill their queue."""
-    if recipe == "paper" or image_count >= PAPER_DEFAULTS["queue_size"]:
+    if args.recipe == "paper" or image_count >= PAPER_DEFAULTS["queue_size"]:
         return SHARED_DEFAULTS | PAPER_DEFAULTS | {"batch_size": world_size * (128 if device.type == "cuda" else 32)}
-    queue_size = max(1, min(SMALL_DEFAULTS["queue_size"], image_count // 2))
-    return SHARED_DEFAULTS | SMALL_DEFAULTS | {"batch_size": max(64, 8 * world_size), "queue_size": queue_size}
+    defaults = SHARED_DEFAULTS | SMALL_DEFAULTS | {"batch_size": max(64, 8 * world_size)}
+    defaults["queue_size"] = max(1, min(SMALL_DEFAULTS["queue_size"], image_count // 2))
+    return defaults | {"freeze_stages": arguments.select_frozen_stages(args, encoder)}
 
 
 @runtime.handle_errors
@@ -65,7 +68,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     # The unlabelled images, and the two networks and the queue of Figure 2.
     inputs = pretraining.load_inputs(args)
     encoder, images = inputs.encoder, inputs.images
-    arguments.fill_missing_flags(args, select_defaults(args.recipe, len(images), device, world_size))
+    arguments.fill_missing_flags(args, select_defaults(args, encoder, len(images), device, world_size))
     local_batch_size = pretraining.compute_local_batch_size(args.batch_size, len(images))
     step_count = len(images) // (local_batch_size * world_size)
     crop_probability = 0.5 if args.recipe == "paper" else 1  # Appendix A

@@ -30,6 +30,8 @@ from models import Encoder
 from training import finetuning, probe, runtime, training_pass
 from training.pretrained import Pretrained
 
+pytestmark = pytest.mark.usefixtures("tiny_resnet")
+
 
 @pytest.fixture(scope="module")
 def stripes(tmp_path_factory):
@@ -171,10 +173,20 @@ def test_paper_recipe_has_the_papers_settings(script, flags, expected, tmp_path)
     assert expected.items() <= resolve_flags(script, f"--recipe paper --init imagenet {flags}", tmp_path).items()
 
 
+def select_moco_defaults(init, recipe, image_count):
+    args = moco_pretrain.parse_args(["--data", "m.csv", "--out", "run", "--init", init, "--recipe", recipe])
+    return moco_pretrain.select_defaults(args, models.Encoder(arch="resnet18"), image_count, torch.device("cuda"), 8)
+
+
+@pytest.mark.parametrize("init, frozen_stage_count", [("imagenet", 2), ("scratch", 0)])
+def test_moco_on_a_small_data_set_freezes_only_pretrained_stages(init, frozen_stage_count):
+    assert select_moco_defaults(init, "default", 2000)["freeze_stages"] == frozen_stage_count
+
+
 def test_moco_has_the_papers_settings_and_crop_probability(small_manifest, tmp_path, monkeypatch):
     expected = dict(queue_size=65536, weight_decay=1e-4, min_area=0.2, mlp=False, freeze_stages=0, batch_size=1024)
     for recipe, image_count in (("paper", 100), ("default", 377_110)):
-        assert expected.items() <= moco_pretrain.select_defaults(recipe, image_count, torch.device("cuda"), 8).items()
+        assert expected.items() <= select_moco_defaults("imagenet", recipe, image_count).items()
     crop_images, is_cropped = augment.crop_images, []
     monkeypatch.setattr(
         augment,

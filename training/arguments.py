@@ -14,6 +14,7 @@ from utils.cli import InputError, Range
 Defaults = dict[str, Any]  # by argparse `dest`
 SHARED_DEFAULTS = dict(recipe="default", init="scratch", seed=0, format_version=FORMAT_VERSION)
 SHARED_DEFAULTS |= dict(mode="ft", no_test=False, disjoint_patients=False)
+FROZEN_STAGES = 2  # the default for a pretrained encoder
 OPTIMIZER_FLAGS = ("lr", "optimizer", "epochs", "batch_size", "weight_decay", "schedule", "batching")
 
 
@@ -111,6 +112,12 @@ def is_gmic(args: argparse.Namespace, encoder: Encoder) -> bool:
 def can_freeze_stages(args: argparse.Namespace, encoder: Encoder) -> bool:
     is_trained = vars(args).get("mode") not in ("cl", "calibrate")
     return is_trained and isinstance(encoder.arch, str) and not is_gmic(args, encoder)
+
+
+def select_frozen_stages(args: argparse.Namespace, encoder: Encoder) -> int:
+    """Return the default of --freeze-stages."""
+    is_frozen = can_freeze_stages(args, encoder) and args.init != "scratch" and args.recipe != "paper"
+    return FROZEN_STAGES if is_frozen else 0
 
 
 def list_optimizer_flags(args: argparse.Namespace) -> list[str]:

@@ -38,7 +38,6 @@ from utils.tables import read_table
 DEFAULTS = dict(task="sip", initialization="regression", keep_epoch="best", optimizer="adam", weight_decay=1e-5)
 DEFAULTS |= dict(head="linear", clinical=[])
 PAPER_DEFAULTS = dict(initialization="random", keep_epoch="last")
-FROZEN_STAGES = 2  # the default for a pretrained encoder
 # The flags that summary.json repeats, none of which can be a path. The second list applies only if epochs ran.
 MODEL_SETTINGS = "task mode recipe scaling image_size head clinical pooling projection_dim seed".split()
 TRAINING_SETTINGS = "freeze_stages p_drop dropout optimizer lr schedule weight_decay batch_size batching epochs".split()
@@ -67,10 +66,7 @@ def resolve_flags(
     if args.mode == "calibrate":
         return pretrained
     is_paper, stored_model = args.recipe == "paper", pretrained.model
-    has_frozen_stages = (
-        arguments.can_freeze_stages(args, pretrained.encoder) and args.init != "scratch" and not is_paper
-    )
-    arguments.fill_missing_flags(args, {"freeze_stages": FROZEN_STAGES if has_frozen_stages else 0})
+    arguments.fill_missing_flags(args, {"freeze_stages": arguments.select_frozen_stages(args, pretrained.encoder)})
     defaults = DEFAULTS | select_defaults(args, pretrained.encoder) | (PAPER_DEFAULTS if is_paper else {})
     if stored_model and (args.initialization or defaults["initialization"]) == "regression":
         defaults["head"] = stored_model.options["head"]

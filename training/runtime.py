@@ -91,7 +91,7 @@ def configure_device(device_name: str, precision_name: str) -> tuple[torch.devic
     if precision_name == "auto":
         precision_name = select_precision(device)
     if os.environ.get("RANK", "0") == "0":
-        name = torch.cuda.get_device_name(device) if device.type == "cuda" else f"{torch.get_num_threads()} threads"
+        name = torch.cuda.get_device_name(device) if device.type == "cuda" else f"threads: {torch.get_num_threads()}"
         print(f"Running on {device} ({name}) in {precision_name}", flush=True)
     return device, PRECISIONS[precision_name]
 
