@@ -44,11 +44,6 @@ def all_gather(x: Tensor) -> Tensor:
     return torch.cat(parts)
 
 
-def count_key_parts(local_batch_size: int) -> int:
-    """Return in how many parts each process encodes its keys, so that there are four or more in all."""
-    return min(math.ceil(4 / (dist.get_world_size() if dist.is_initialized() else 1)), local_batch_size // 2)
-
-
 class MoCo(nn.Module):
     """MoCo holds an encoder, its momentum copy, and a queue of K earlier keys."""
 
@@ -96,7 +91,7 @@ class MoCo(nn.Module):
         if world_size > 1:
             dist.broadcast(order, 0)
         shuffled = all_gather(x_k)[order.chunk(world_size)[rank]]
-        parts = shuffled.tensor_split(count_key_parts(len(x_k)))
+        parts = shuffled.tensor_split(min(math.ceil(4 / world_size), len(x_k) // 2))  # four or more in all
         keys = torch.cat([self.compute_representation(self.encoder_k, part) for part in parts])
         all_keys = all_gather(keys)[order.argsort()]
         return all_keys.chunk(world_size)[rank], all_keys

@@ -143,9 +143,7 @@ def select_precision(device: torch.device) -> str:
 
 def autocast(device: torch.device, precision: torch.dtype) -> torch.autocast:
     enabled = precision != torch.float32
-    return torch.autocast(
-        device.type, precision if enabled else None, enabled=enabled, cache_enabled=False
-    )  # for CUDA graphs
+    return torch.autocast(device.type, precision if enabled else None, enabled=enabled)
 
 
 @contextmanager

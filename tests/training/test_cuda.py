@@ -76,7 +76,6 @@ def test_fp32_is_not_rounded_to_tf32(device):
 
 @pytest.mark.parametrize("frozen_stage_count", [0, 2])
 def test_training_pass_matches_a_plain_step_on_the_cpu(frozen_stage_count, device):
-    """On a GPU, these batches replay two graphs in turn, and the last is too large for either."""
     runtime.select_device(device)
     reference = Encoder(arch="resnet18")
     reference.input_size = 64
@@ -84,7 +83,7 @@ def test_training_pass_matches_a_plain_step_on_the_cpu(frozen_stage_count, devic
     encoder = copy.deepcopy(reference).to(device)
     reference.features[: stages.count_frozen_layers(reference, frozen_stage_count)].eval()
     training_pass.install_pass(encoder, frozen_stage_count, 8, torch.float32, is_compiled=False, is_mip=True)
-    for image_count in (8, 16, 8, 50) if device == "cuda" else (8, 7):
+    for image_count in (8, 7):
         x, direction = 255 * torch.rand(image_count, 1, 64, 64), torch.randn(image_count, 512)
         for network in (reference, encoder):
             network.zero_grad()
@@ -156,7 +155,7 @@ def test_risks_and_heatmaps_match_the_cpu(name, device, trained_run_directory, s
 @pytest.mark.parametrize("batch_size", [16, 32])
 @pytest.mark.parametrize("script", TRAINING_SCRIPTS)
 def test_two_processes(script, batch_size, device, flags, tmp_path):
-    """On GPUs, shards of 8 make fine-tuning synchronise BatchNorm, and shards of 16 run in CUDA graphs."""
+    """On GPUs, shards of 8 make fine-tuning synchronise BatchNorm, and shards of 16 do not."""
     if device == "cpu" and (script, batch_size) != ("train_mip", 16):
         pytest.skip("test_distributed.py covers two processes on a CPU")
     other_flags = ["--batch-size", batch_size, "--arch", "resnet18", "--out", tmp_path / "run"]
