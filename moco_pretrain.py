@@ -23,7 +23,8 @@ from utils.cli import Range
 
 SHARED_DEFAULTS = dict(weight_decay=1e-4, feature_dim=128, probe_every=5, freeze_stages=0)
 PAPER_DEFAULTS = dict(epochs=200, lr=0.1, queue_size=65536, momentum=0.999, temperature=0.07, mlp=False, min_area=0.2)
-SMALL_DEFAULTS = dict(epochs=12, lr=0.03, queue_size=1024, momentum=0.99, temperature=0.15, mlp=True, min_area=0.5)
+SMALL_DEFAULTS = dict(epochs=12, lr=0.01, queue_size=1024, momentum=0.99, temperature=0.15, mlp=True, min_area=0.5)
+FROZEN_STAGES_LR = 0.03
 
 
 def parse_args(argv: Sequence[str] | None) -> argparse.Namespace:
@@ -33,7 +34,7 @@ def parse_args(argv: Sequence[str] | None) -> argparse.Namespace:
     arguments.add_training_arguments(parser, "moco_pretrain")
     add("--epochs", type=Range(int, 1), help="passes over the images (default: 12 or 200)")
     add("--batch-size", type=Range(int, 2), help="over all processes (default: 64, or 128 a GPU and 32 a CPU process)")
-    add("--lr", type=Range(float, 0), help="SGD with cosine decay; the paper searches 0.01..1 (default: 0.03 or 0.1)")
+    add("--lr", type=Range(float, 0), help="of SGD, with cosine decay (default: 0.01, but 0.03 if frozen; or 0.1)")
     add("--weight-decay", type=Range(float, 0), help="L2 penalty (default: 1e-4)")
     add("--feature-dim", type=Range(int, 1), help="width of r_q and r_k; the paper searches 64..256 (default: 128)")
     add("--queue-size", type=Range(int, 1), help="K (default: half the images but at most 1,024; or 65,536)")
@@ -53,7 +54,8 @@ def select_defaults(
         return SHARED_DEFAULTS | PAPER_DEFAULTS | {"batch_size": world_size * (128 if device.type == "cuda" else 32)}
     defaults = SHARED_DEFAULTS | SMALL_DEFAULTS | {"batch_size": max(64, 8 * world_size)}
     defaults["queue_size"] = max(1, min(SMALL_DEFAULTS["queue_size"], image_count // 2))
-    return defaults | {"freeze_stages": arguments.select_frozen_stages(args, encoder)}
+    defaults["freeze_stages"] = arguments.select_frozen_stages(args, encoder)
+    return defaults | ({"lr": FROZEN_STAGES_LR} if defaults["freeze_stages"] else {})
 
 
 @runtime.handle_errors

@@ -27,7 +27,7 @@ import moco_pretrain
 import models
 import train_mip
 from models import Encoder
-from training import finetuning, probe, runtime, training_pass
+from training import arguments, finetuning, probe, runtime, training_pass
 from training.pretrained import Pretrained
 
 pytestmark = pytest.mark.usefixtures("tiny_resnet")
@@ -175,12 +175,15 @@ def test_paper_recipe_has_the_papers_settings(script, flags, expected, tmp_path)
 
 def select_moco_defaults(init, recipe, image_count):
     args = moco_pretrain.parse_args(["--data", "m.csv", "--out", "run", "--init", init, "--recipe", recipe])
-    return moco_pretrain.select_defaults(args, models.Encoder(arch="resnet18"), image_count, torch.device("cuda"), 8)
+    encoder, device = models.Encoder(arch="resnet18"), torch.device("cuda")
+    arguments.fill_missing_flags(args, moco_pretrain.select_defaults(args, encoder, image_count, device, 8))
+    return vars(args)
 
 
-@pytest.mark.parametrize("init, frozen_stage_count", [("imagenet", 2), ("scratch", 0)])
-def test_moco_on_a_small_data_set_freezes_only_pretrained_stages(init, frozen_stage_count):
-    assert select_moco_defaults(init, "default", 2000)["freeze_stages"] == frozen_stage_count
+@pytest.mark.parametrize("init, expected", [("imagenet", (2, 0.03)), ("scratch", (0, 0.01))])
+def test_moco_on_a_small_data_set_freezes_only_pretrained_stages(init, expected):
+    flags = select_moco_defaults(init, "default", 2000)
+    assert (flags["freeze_stages"], flags["lr"]) == expected
 
 
 def test_moco_has_the_papers_settings_and_crop_probability(small_manifest, tmp_path, monkeypatch):

@@ -115,7 +115,9 @@ def can_freeze_stages(args: argparse.Namespace, encoder: Encoder) -> bool:
 
 
 def select_frozen_stages(args: argparse.Namespace, encoder: Encoder) -> int:
-    """Return the default of --freeze-stages."""
+    """Return --freeze-stages, or its default if it was not passed."""
+    if args.freeze_stages is not None:
+        return args.freeze_stages
     is_frozen = can_freeze_stages(args, encoder) and args.init != "scratch" and args.recipe != "paper"
     return FROZEN_STAGES if is_frozen else 0
 

@@ -66,7 +66,7 @@ def resolve_flags(
     if args.mode == "calibrate":
         return pretrained
     is_paper, stored_model = args.recipe == "paper", pretrained.model
-    arguments.fill_missing_flags(args, {"freeze_stages": arguments.select_frozen_stages(args, pretrained.encoder)})
+    args.freeze_stages = arguments.select_frozen_stages(args, pretrained.encoder)
     defaults = DEFAULTS | select_defaults(args, pretrained.encoder) | (PAPER_DEFAULTS if is_paper else {})
     if stored_model and (args.initialization or defaults["initialization"]) == "regression":
         defaults["head"] = stored_model.options["head"]
