@@ -1,4 +1,4 @@
-"""Run the whole study on a small synthetic cohort, in under two minutes on a CPU, and print each command.
+"""Run the whole study on a small synthetic cohort, in about two minutes on a CPU, and print each command.
 
 python demo.py --out runs/demo
 """
