@@ -34,6 +34,8 @@ def test_each_image_is_encoded_once_across_tasks_and_cohorts(small_manifest, tmp
     batch_sizes.clear()
     renamed_rows = [row | {"path": shutil.copy(row["path"], tmp_path / f"{i}.png")} for i, row in enumerate(rows)]
     renamed = write_rows(tmp_path / "renamed.csv", renamed_rows)
+    run_script("train_mip", *build_linear_probe_argv(renamed, tmp_path / "default")[1:])
+    assert sum(batch_sizes) == 1
     stable_flags = "--initialization random --optimizer sgd".split()  # these amplify no rounding error
     run_script("train_mip", *build_linear_probe_argv(renamed, tmp_path / "b")[1:], *stable_flags)
     assert sum(batch_sizes) == 4  # the flips of the one new image
