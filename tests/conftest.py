@@ -34,7 +34,7 @@ def tiny_densenet(monkeypatch):
 
 
 class TinyResNet(torchvision.models.ResNet):
-    """It has ResNet-18's stages and output width, and 3% of its weights."""
+    """It has ResNet-18's stages and output width, and 4% of its weights."""
 
     def __init__(self):
         super().__init__(Bottleneck, [1, 1, 1, 1], num_classes=1)
