@@ -18,9 +18,11 @@ WHOLE_IMAGE = torch.tensor([0.0, 0, 1, 1])  # as a box
 def moco_view(images: Tensor, size: int, min_area: float = MIN_AREA, crop_probability: float = 1) -> Tensor:
     """Apply Appendix A: crop, flips, blur, noise and histogram normalisation.
 
-    The paper's `crop_probability` is 0.5. Below its 224 px, blur and noise shrink as they would in a resized view.
+    By default it always crops, as the authors' release does; the appendix has a `crop_probability` of 0.5.
+    Below the paper's 224 px, blur and noise shrink as they would in a resized view.
     """
-    image_count, scale = len(images), min(1, size / 224)
+    image_count = len(images)
+    scale = min(1, size / 224)
     boxes = sample_boxes(image_count, min_area)
     if crop_probability < 1:
         boxes[torch.rand(image_count) >= crop_probability] = WHOLE_IMAGE

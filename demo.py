@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from cohort import synthetic
-from training import run_config
+from training import run_directory
 from utils import cli
 from utils.cli import Range
 
@@ -46,9 +46,9 @@ def main(argv: Sequence[str] | None = None) -> None:
         raise cli.InputError(f"{args.out} holds a manifest that is not the demo's; choose another --out")
 
     print(NOTICE)
-    with run_config.lock_directory(args.out):
+    with run_directory.lock_directory(args.out):
         config = {"script": "demo", **vars(args)}
-        if not run_config.validate_or_write_config(args.out, config, ["*.pt", "cohort/events.csv"]):
+        if not run_directory.validate_or_write_config(args.out, config, ["*.pt", "cohort/events.csv"]):
             synthetic.write_cohort(args.out / "cohort", args.patients, args.seed)
         for title, template in STEPS.items():
             tokens = template.replace("{training}", TRAINING).split()

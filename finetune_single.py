@@ -6,8 +6,8 @@ torchrun --nproc-per-node 8 finetune_single.py --data mimic.csv --task findings 
 
 import argparse
 import math
-import os
 from collections.abc import Sequence
+from typing import cast
 
 import numpy as np
 import torch
@@ -17,13 +17,19 @@ from torch.nn.parallel import DistributedDataParallel
 
 import augment
 from baselines import gmic
-from models import Encoder, SingleImageModel
-from training import arguments, calibration, features, finetuning, optim, runtime, stages, training_pass
-from training.pretrained import Pretrained
-from utils import cli
-from utils.cli import Range
+from imaging.cache import ImageReader, get_cache_side
+from inference.features import FeatureCache
+from models import SingleImageModel
+from pretrained.sources import Pretrained, compute_encoder_digest
+from training import acceleration, calibration, classifier, config, distributed, optim, regression
+from training.dataset import load_labelled_dataset
+from training.run import TrainingRun
+from training.run_directory import open_run_directory
+from training.validation import Evaluator
+from utils import cli, devices
+from utils.cli import InputError, Range
 
-DEFAULTS: dict[str, arguments.Defaults] = {  # 4.3 and 4.1
+DEFAULTS: dict[str, config.Defaults] = {  # 4.3 and 4.1
     "cl": dict(epochs=5, lr=1e-3, batch_size=32, schedule="cosine"),
     "ft": dict(epochs=20, lr=1e-4, batch_size=32, schedule="cosine"),
     "ft-ra": dict(epochs=40, lr=1e-4, batch_size=32, schedule="cosine"),
@@ -34,74 +40,118 @@ FROZEN_STAGES_LR = 3e-4
 
 def parse_args(argv: Sequence[str] | None) -> argparse.Namespace:
     parser = cli.build_parser(__doc__)
-    arguments.add_finetuning_arguments(parser, "finetune_single")
+    config.add_finetuning_arguments(parser, "finetune_single")
     add = parser.add_argument
     add("--task", choices=["sip", "orp", "findings", "mip"], help="mip: each of its scans alone (default: sip)")
-    add("--epochs", type=Range(int, 1), help="(default: ft 20, ft-ra 40, ft on findings 10; cl 5 if given --lr, or 0)")
+    add(
+        "--epochs",
+        type=Range(int, 1),
+        help="(default: ft 20, ft-ra 40, ft on findings 10; cl 0 from a regression, or 5)",
+    )
     add("--lr", type=Range(float, 0), help="(default: 1e-4, or 3e-4 with frozen stages; cl or ft on findings 1e-3)")
     add("--batch-size", type=Range(int, 1), help="over all processes (default: 32; ft on findings 64; GMIC 8)")
     add("--schedule", choices=["cosine", "step"], help="step is /10 each epoch (default: cosine; ft on findings step)")
     return parser.parse_args(argv)
 
 
-def select_defaults(args: argparse.Namespace, encoder: Encoder) -> arguments.Defaults:
-    if arguments.is_gmic(args, encoder):
-        return gmic.select_defaults(is_stored=encoder.arch_name == "gmic" and args.task != "findings")
-    if args.task == "findings" and args.mode == "ft":
-        return DEFAULTS["findings"]
-    is_solved = args.mode == "cl" and (args.initialization or args.recipe) in ("regression", "default")
-    if is_solved and not arguments.list_optimizer_flags(args):
-        return DEFAULTS["cl"] | {"epochs": 0}
-    return DEFAULTS[args.mode] | ({"lr": FROZEN_STAGES_LR} if args.freeze_stages else {})
+def resolve_flags(args: argparse.Namespace, pretrained: Pretrained) -> config.Flags:
+    encoder = pretrained.encoder
+    defaults = DEFAULTS.get(args.mode, DEFAULTS["cl"])
+    if config.is_gmic(args, encoder) and args.mode != "calibrate":
+        defaults = gmic.DEFAULTS | {
+            "image_size": encoder.input_size if encoder.arch_name == "gmic" else gmic.IMAGE_SIZE
+        }
+        if args.mode == "cl" or args.compile or args.keep_epoch == 0 or (args.image_size or 0) % gmic.STRIDE:
+            raise InputError(gmic.REQUIREMENTS)
+    elif args.task == "findings" and args.mode == "ft":
+        defaults = DEFAULTS["findings"]
+    elif args.mode == "cl" and (args.initialization or args.recipe) in ("regression", "default"):
+        defaults = defaults | {"epochs": 0}
+    elif config.select_frozen_stages(args, encoder):
+        defaults = defaults | {"lr": FROZEN_STAGES_LR}
+    return config.resolve_finetuning_flags(args, pretrained, defaults)
 
 
-@runtime.handle_errors
+@distributed.handle_torch_errors
 def main(argv: Sequence[str] | None = None, preloaded: Pretrained | None = None) -> None:
     args = parse_args(argv)
-    device, precision = runtime.configure_device(args.device, args.precision)
-    if "WORLD_SIZE" in os.environ:  # started by torchrun
+    device, precision = devices.configure_device(args.device, args.precision)
+    if distributed.is_launched_by_torchrun():
         dist.init_process_group("nccl" if device.type == "cuda" else "gloo")
-        runtime.init_control_group()
-    rank, world_size = runtime.get_rank(), runtime.get_world_size()
-    arguments.inherit_recorded_flags(args)
-    pretrained = finetuning.resolve_flags(args, select_defaults, preloaded)
-    if args.mode == "calibrate":
-        return calibration.calibrate_model(args, pretrained, device, precision)
+        distributed.init_control_group()
+    rank, world_size = distributed.get_rank(), distributed.get_world_size()
+    pretrained = config.load_init(args, preloaded)
+    flags = resolve_flags(args, pretrained)
 
-    # The task's scans, and a linear classifier appended to the pretrained encoder.
-    inputs = finetuning.load_inputs(args, pretrained)
-    encoder, dataset = inputs.encoder, inputs.dataset
-    model = SingleImageModel(encoder, dataset.scans.labels, args.head, dataset.scans.clinical.shape[1]).to(device)
-    if is_frozen := args.mode == "cl":  # the encoder and its BatchNorm statistics stay fixed
-        encoder.requires_grad_(False)
-    elif runtime.needs_sync_batchnorm(model, args.batch_size, device, args.compile):
+    # The task's scans.
+    encoder = pretrained.encoder
+    is_gmic = config.is_gmic(args, encoder) and flags.mode != "calibrate"
+    side = max(flags.image_size, gmic.MIN_CACHE_SIDE) if is_gmic else get_cache_side(encoder)
+    is_paper = flags.recipe == "paper"
+    is_calibration = flags.mode == "calibrate"
+    reader = ImageReader(flags.cache, side, flags.workers, flags.skip_unreadable)
+    scans = config.read_scans(flags, pretrained.model)
+    dataset = load_labelled_dataset(
+        scans, reader, pretrained.record, flags.disjoint_patients, is_calibration, not is_paper
+    )
+    train = dataset.scans.select_rows(dataset.train_rows)
+    step_count = math.ceil(len(dataset.train_rows) / flags.batch_size)
+
+    # A linear classifier appended to the pretrained encoder, and what is frozen.
+    if is_gmic:
+        has_same_labels = pretrained.model is not None and pretrained.model.labels == train.labels
+        encoder = gmic.convert_encoder(encoder, len(train.labels), has_same_labels, flags.image_size, side)
+        pretrained = pretrained._replace(digest=compute_encoder_digest(encoder))
+    model = SingleImageModel(encoder, train.labels, flags.head, train.clinical.shape[1])
+    if is_calibration:
+        model = cast(SingleImageModel, pretrained.model)
+    model.to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
+    is_frozen = flags.mode in ("cl", "calibrate")
+    if not is_frozen and distributed.needs_sync_batchnorm(model, flags.batch_size, device, flags.compile):
         nn.SyncBatchNorm.convert_sync_batchnorm(model)
-    stages.freeze_stages(encoder, args.freeze_stages)
-    optimizer = optim.build_optimizer(model, args.optimizer, args.lr, args.weight_decay)
+    encoder.freeze_stages(4 if is_frozen else flags.freeze_stages)
+    frozen_features = FeatureCache(encoder, pretrained.digest, dataset.images) if is_frozen else None
+    evaluator = Evaluator(model, dataset, frozen_features)
+    stopping = optim.EarlyStopping(flags.keep_epoch, max_epochs_without_improvement=10)
+    optimizer = optim.build_optimizer(model, flags.optimizer, flags.lr, flags.weight_decay)
     scaler = torch.amp.GradScaler(device.type, enabled=precision == torch.float16)
-    step_count = math.ceil(len(dataset.train_rows) / args.batch_size)
+    components = {"optimizer": optimizer, "scaler": scaler, "best": stopping}
+    run = TrainingRun(flags.out, model, encoder, components, dataset.record.checksum, flags.checkpoint_minutes)
+    run_config = flags._asdict() | pretrained.compute_digests() | {"data_digest": dataset.digest}
 
-    with finetuning.start_run(args, inputs, model, optimizer, scaler, precision) as (run, loader, evaluator, stopping):
+    with open_run_directory(run_config, dataset.record, dataset.tables), run:
+        # The fits that take no gradient step.
+        if is_calibration:
+            start = calibration.fit_calibration(evaluator)
+        else:
+            start = classifier.initialize_classifier(model, train, flags.initialization, pretrained.model, not is_paper)
+        if not is_calibration and not run.resume(dataset.is_label_kept):
+            if flags.initialization == "regression":
+                regression.fit_classifier(evaluator, True, dataset.has_pretraining_overlap(pretrained.record))
+            elif train.columns and start["initialization"] == "zero":
+                regression.fit_classifier(evaluator, with_features=False)
+            if is_frozen and flags.epochs and flags.initialization == "regression":  # the solution is epoch 0
+                stopping.update_best_weights(0, evaluator.compute_val_metrics()["val_loss"], run.get_trainable_state())
+
+        train_features = None if is_paper else frozen_features  # the paper augments a frozen encoder's input too
         if not is_frozen:
-            local_batch_size = math.ceil(len(dataset.train_rows) / step_count / world_size)
-            training_pass.install_pass(encoder, args.freeze_stages, local_batch_size, precision, args.compile)
-        network = gmic.TrainingModel(model) if encoder.arch_name == "gmic" else model
-        ddp = DistributedDataParallel(network, **runtime.get_ddp_options(device)) if world_size > 1 else network
+            batch_sizes = {len(batch) for batch in np.array_split(dataset.train_rows, step_count * world_size)}
+            acceleration.accelerate_features(encoder, batch_sizes, precision, flags.compile)
+        network = gmic.TrainingModel(model) if is_gmic else model
+        ddp = DistributedDataParallel(network, **distributed.get_ddp_options(device)) if world_size > 1 else network
 
-        while run.epoch < args.epochs and not stopping.should_stop_training(run.epoch):
+        while run.epoch < flags.epochs and not stopping.should_stop_training(run.epoch):
             model.train()
-            order = np.random.default_rng([args.seed, run.epoch]).permutation(dataset.train_rows)
+            order = np.random.default_rng([flags.seed, run.epoch]).permutation(dataset.train_rows)
             batches = np.array_split(order, step_count)
             shards = [np.array_split(batch, world_size) for batch in batches[run.step :]]
             run.begin_epoch(step_count)
-            for x, clinical, y, weights in loader.iterate_shards(shards, rank):
-                runtime.seed_generators(args.seed, run.epoch, rank, run.step)
-                optim.set_lr(optimizer, args.lr, run.epoch + run.step / step_count, args.epochs, args.schedule)
-                if is_frozen:  # x has the features of each view, so each image is encoded only once
-                    x = features.sample_view(x)
-                else:
-                    x = augment.finetune_view(x, args.image_size, args.mode == "ft-ra", encoder.equalised)
-                with runtime.autocast(device, precision):
+            for x, clinical, y, weights in dataset.iterate_shards(shards, rank, device, train_features):
+                devices.seed_generators(flags.seed, run.epoch, rank, run.step)
+                optim.set_lr(optimizer, flags.lr, run.epoch + run.step / step_count, flags.epochs, flags.schedule)
+                if not train_features:
+                    x = augment.finetune_view(x, flags.image_size, flags.mode == "ft-ra", encoder.equalised)
+                with devices.autocast(device, precision):
                     logits = ddp(x, clinical)
                 # DDP averages over ranks, which makes this the mean over all known labels of the batch.
                 known_count = dataset.count_known_labels(batches[run.step]) / world_size
@@ -119,7 +169,9 @@ def main(argv: Sequence[str] | None = None, preloaded: Pretrained | None = None)
             stopping.update_best_weights(run.epoch, val_metrics["val_loss"], run.get_trainable_state())
             run.save_checkpoint()
 
-        finetuning.finish_run(args, inputs, run, evaluator, stopping)
+        kept_epoch = stopping.restore_best_weights(model, run.epoch)
+        start["encoder_source"] = pretrained.source_kind
+        evaluator.write_results(run_config, precision, run.epoch, kept_epoch, start)
 
 
 if __name__ == "__main__":

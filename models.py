@@ -7,12 +7,13 @@ runs in low precision, so that scores are never tied by rounding.
 
 import copy
 import importlib
+import io
 import math
+import os
 import re
-import tempfile
 import zipfile
 from collections import OrderedDict
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import IO, Any
 
@@ -26,10 +27,10 @@ from torch.optim.swa_utils import get_ema_multi_avg_fn
 # 3.1 Momentum contrast (Figure 2)
 
 
-def info_nce(r_q: Tensor, r_k: Tensor, queue: Tensor, tau: float, skip: Tensor) -> tuple[Tensor, Tensor]:
-    """Return the loss of equation 1 and the top-1 accuracy. `skip` [N, K] marks keys that are not negatives."""
+def info_nce(r_q: Tensor, r_k: Tensor, queue: Tensor, tau: float, excluded_keys: Tensor) -> tuple[Tensor, Tensor]:
+    """Return the loss of equation 1 and the top-1 accuracy. `excluded_keys` [N, K] are not negatives."""
     positive = (r_q * r_k).sum(1, keepdim=True)  # [N, 1]
-    negatives = (r_q @ queue.T).masked_fill(skip, -math.inf)  # [N, K]
+    negatives = (r_q @ queue.T).masked_fill(excluded_keys, -math.inf)  # [N, K]
     logits = torch.cat([positive, negatives], 1) / tau
     loss = -logits.log_softmax(1)[:, 0].mean()
     return loss, (logits.argmax(1) == 0).float().mean()
@@ -68,7 +69,7 @@ class MoCo(nn.Module):
         r_k, all_keys = self.compute_shuffled_keys(x_k)  # [N, dim], [processes * N, dim]
         r_q = self.compute_representation(self.encoder_q, x_q)  # [N, dim]
         with disable_autocast(r_q):
-            loss, top1 = info_nce(r_q, r_k, self.queue, self.tau, skip=ids[:, None] == self.queue_ids)
+            loss, top1 = info_nce(r_q, r_k, self.queue, self.tau, excluded_keys=ids[:, None] == self.queue_ids)
         self.enqueue_keys(all_keys, all_gather(ids))
         return loss, top1
 
@@ -91,10 +92,14 @@ class MoCo(nn.Module):
         if world_size > 1:
             dist.broadcast(order, 0)
         shuffled = all_gather(x_k)[order.chunk(world_size)[rank]]
-        parts = shuffled.tensor_split(min(math.ceil(4 / world_size), len(x_k) // 2))  # four or more in all
-        keys = torch.cat([self.compute_representation(self.encoder_k, part) for part in parts])
+        keys = torch.cat([self.compute_representation(self.encoder_k, part) for part in self.split_keys(shuffled)])
         all_keys = all_gather(keys)[order.argsort()]
         return all_keys.chunk(world_size)[rank], all_keys
+
+    def split_keys(self, x: Tensor) -> tuple[Tensor, ...]:
+        """Split this process's keys, so that all processes together have four or more sets of batch statistics."""
+        world_size = dist.get_world_size() if dist.is_initialized() else 1
+        return x.tensor_split(min(math.ceil(4 / world_size), len(x) // 2))
 
     def enqueue_keys(self, keys: Tensor, ids: Tensor) -> None:
         finite = keys.isfinite().all()  # a non-finite key would make the loss NaN until it leaves the queue
@@ -112,12 +117,18 @@ class RiskModel(nn.Module):
 
     def __init__(self, encoder: "Encoder", labels: Sequence[str], **options: Any) -> None:
         super().__init__()
-        self.encoder, self.labels = encoder, list(labels)
+        self.encoder = encoder
+        self.labels = list(labels)
         self.options = options  # the subclass's other arguments, for `save`
         self.image_size = getattr(encoder, "input_size", 224)
         self.task: str | None = None
         self.clinical_columns: list[dict[str, Any]] = []
         self.average_image: dict[str, list] = {}  # the encoder's mean outputs in training, for heatmaps
+        self.index_checksum: int | None = -1  # of its trained_on.npy; -1 matches no index, and None matches any
+
+    def get_image_weight(self) -> Tensor:
+        """Return a view [labels, width] of the linear classifier's weights on the final image."""
+        return self.head.linear.weight[:, : self.encoder.width]
 
     def extract_features(self, x: Tensor) -> Tensor:
         """Return the features [N, width] of images. The precomputed features of a frozen encoder pass through."""
@@ -125,11 +136,15 @@ class RiskModel(nn.Module):
 
     @torch.no_grad()
     def risks(self, *inputs: Tensor | None, **named_inputs: Tensor | None) -> Tensor:
-        """Return the probabilities [N, labels] for the arguments of `forward`, in float64 so that none are tied."""
+        """Return the probabilities [N, labels] for the arguments of `forward`, in evaluation mode and in float64."""
         if not self.labels:
             raise ValueError("this model is only pretrained (MoCo): use its encoder, or fine-tune it")
-        logits = self(*inputs, **named_inputs)
-        return self.head.compute_risks(logits.double())
+        modes = {module: module.training for module in self.modules()}
+        try:
+            return self.head.compute_risks(self.eval()(*inputs, **named_inputs).double())
+        finally:
+            for module, is_training in modes.items():
+                module.training = is_training
 
     def compute_loss(self, logits: Tensor, y: Tensor, known_count: float, weights: Tensor | float = 1) -> Tensor:
         """Return the weighted mean loss over `known_count` known labels. NaN in `y` marks an unknown one."""
@@ -191,7 +206,9 @@ class MultiImageModel(RiskModel):
         self.options |= {"cpe_dim": cpe_dim, "skip_connection": skip_connection}
         if pooling not in ("sum", "last"):
             raise ValueError(f"pooling must be 'sum' or 'last', not {pooling!r}")
-        self.p_drop, self.pooling, self.cpe_dim = p_drop, pooling, cpe_dim
+        self.p_drop = p_drop
+        self.pooling = pooling
+        self.cpe_dim = cpe_dim
         self.cpe_dropout = nn.Dropout(dropout)
         self.projection = nn.Linear(encoder.width + cpe_dim, dim)
         self.transformer = nn.TransformerEncoderLayer(dim, 2, dim_feedforward=128, dropout=dropout, batch_first=True)
@@ -217,6 +234,14 @@ class MultiImageModel(RiskModel):
             f = (z * present[..., None]).sum(1) if self.pooling == "sum" else z[:, -1]  # [B, dim]
             logits = self.head(f, clinical)
             return logits + self.skip(features[index[:, -1]]) if self.skip else logits
+
+    @property
+    def uses_history(self) -> bool:
+        """The scripts start the classifier at zero on the transformer's output, which then has no effect."""
+        return bool(self.head.linear.weight[:, : self.options["dim"]].any())
+
+    def get_image_weight(self) -> Tensor:
+        return self.skip.weight if self.skip else torch.empty(len(self.labels), 0)
 
 
 class Standardize(nn.Module):
@@ -259,7 +284,10 @@ class LinearHead(nn.Module):
         self.linear = nn.Linear(in_features + 2 * clinical, len(labels))
         self.clinical_mean = nn.Buffer(torch.zeros(clinical))
         self.clinical_std = nn.Buffer(torch.ones(clinical))
-        self.is_shorter, self.implies_any = map(nn.Buffer, build_label_order_masks(labels))  # all False: unsorted
+        shape = (len(labels), len(labels))  # while these masks are all False, the risks are the sigmoids
+        self.is_shorter = nn.Buffer(torch.zeros(shape, dtype=torch.bool))  # see `build_label_order_masks`
+        self.implies_any = nn.Buffer(torch.zeros(shape, dtype=torch.bool))
+        self.covers_any = nn.Buffer(torch.zeros(shape, dtype=torch.bool))  # `any` i is the union of these labels j
         self.calibration_slope = nn.Buffer(torch.ones(len(labels)))
         self.calibration_intercept = nn.Buffer(torch.zeros(len(labels)))
 
@@ -294,9 +322,16 @@ class LinearHead(nn.Module):
         p = ascending.gather(2, window_index[..., None])[..., 0]
         return p.maximum((p[:, None] * self.implies_any).amax(2))
 
+    def compute_bounded_log_odds(self, logits: Tensor) -> Tensor:
+        """Return the log odds, where `any` is at most the sum of the events that cover it or a longer window."""
+        p = self.compute_probabilities(logits)
+        bound = (p @ self.covers_any.T.to(p.dtype)).where(self.covers_any.any(1), 1)
+        longer_bound = bound[:, None].where(self.is_shorter.T, 1).amin(2)
+        return p.minimum(bound).minimum(longer_bound).logit(1e-16)
+
     def compute_log_odds(self, logits: Tensor) -> Tensor:
         """Return the log odds after recalibration, which is the identity unless --mode calibrate has fitted it."""
-        return self.calibration_slope * self.compute_probabilities(logits).logit(1e-16) + self.calibration_intercept
+        return self.calibration_slope * self.compute_bounded_log_odds(logits) + self.calibration_intercept
 
     def compute_risks(self, logits: Tensor) -> Tensor:
         return self.compute_log_odds(logits).sigmoid()
@@ -308,6 +343,10 @@ class HazardHead(LinearHead):
     The hazard of `any` is that of its likeliest event plus an additional one.
     """
 
+    def __init__(self, in_features: int, labels: Sequence[str], clinical: int = 0) -> None:
+        super().__init__(in_features, labels, clinical)
+        self.is_shorter[:], self.implies_any[:] = build_label_order_masks(labels)
+
     def compute_cumulative_hazard(self, logits: Tensor) -> Tensor:
         hazard = F.softplus(logits)
         H = hazard + hazard @ self.is_shorter.T.to(hazard.dtype)
@@ -318,20 +357,14 @@ class HazardHead(LinearHead):
         not_at_risk = ((y != 0)[:, None] & self.is_shorter).any(2)
         return y.masked_fill(not_at_risk, math.nan)
 
-    def compute_window_hazard(self, logits: Tensor) -> Tensor:
-        H = self.compute_cumulative_hazard(logits)
-        return (H - (H[:, None] * self.is_shorter).amax(2)).clamp(min=0)
-
     def compute_losses(self, logits: Tensor, y: Tensor) -> Tensor:
-        return super().compute_losses(convert_hazard_to_logit(self.compute_window_hazard(logits)), self.get_targets(y))
+        H = self.compute_cumulative_hazard(logits)
+        hazard = (H - (H[:, None] * self.is_shorter).amax(2)).clamp(min=0) + 1e-7  # within each window
+        window_logits = hazard + torch.log(-torch.expm1(-hazard))  # of the probability 1 - exp(-hazard)
+        return super().compute_losses(window_logits, self.get_targets(y))
 
     def compute_probabilities(self, logits: Tensor) -> Tensor:
         return -torch.expm1(-self.compute_cumulative_hazard(logits))
-
-
-def convert_hazard_to_logit(hazard: Tensor) -> Tensor:
-    """Return the logit of the probability 1 - exp(-hazard)."""
-    return hazard + 1e-7 + torch.log(-torch.expm1(-hazard - 1e-7))
 
 
 HEADS = {"linear": LinearHead, "hazard": HazardHead}
@@ -355,13 +388,13 @@ class Encoder(nn.Module):
         arch: str | dict[str, Any] = "densenet121",
     ) -> None:
         super().__init__()
-        self.equalised, self.arch = equalised, arch
+        self.equalised = equalised
+        self.arch = arch
         self.input_size: int = arch["input_size"] if isinstance(arch, dict) else 224  # that the weights were trained at
-        self.training_pass: Callable[[Tensor], Tensor] | None = None  # if set, it replaces `encode_images` in training
+        self.frozen_layers: list[nn.Module] = []
         self.mean = nn.Buffer(torch.tensor(mean).float().view(3, 1, 1), persistent=False)
         self.std = nn.Buffer(torch.tensor(std).float().view(3, 1, 1), persistent=False)
         self.features, self.pool, self.width = build_backbone(arch)
-        self.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
 
     @property
     def arch_name(self) -> str:
@@ -378,19 +411,35 @@ class Encoder(nn.Module):
         return self.pool(self.features(self.scale_input(images))).to(self.mean.dtype)
 
     def forward(self, images: Tensor) -> Tensor:
-        if not self.training:
-            return self.encode_images(images)
-        batch = images.expand(2, -1, -1, -1) if len(images) == 1 else images  # BatchNorm needs two values
-        return (self.training_pass or self.encode_images)(batch)[: len(images)]
+        if self.training and len(images) == 1:  # BatchNorm needs two values
+            return self.encode_images(images.expand(2, -1, -1, -1))[:1]
+        return self.encode_images(images)
+
+    def freeze_stages(self, count: int) -> None:
+        """Fix the stem and the first `count` of the four stages, with their BatchNorm statistics. Four is all."""
+        if self.arch_name.startswith("densenet"):  # a stage is a dense block and the transition that follows it
+            layer_count = 4 + 2 * count
+        else:
+            layer_count = 2 * count if self.arch_name.startswith("convnext") else 4 + count
+        layers = list(self.features.children())[: layer_count if count else 0]
+        self.frozen_layers = list(self.children()) if count == 4 else layers
+        for layer in self.frozen_layers:
+            layer.requires_grad_(False).eval()
+
+    def train(self, mode: bool = True) -> "Encoder":
+        super().train(mode)
+        for layer in self.frozen_layers:
+            layer.eval()
+        return self
 
 
 def build_backbone(arch: str | dict[str, Any]) -> tuple[Any, Any, int]:
     """Return a network's body, its pooling and its width. `arch` is torchvision's name, or a configuration."""
     if isinstance(arch, dict) and arch["model_type"] == "gmic":  # the comparison model of Table 4
-        gmic = import_baseline("gmic")
+        gmic = import_sibling("baselines.gmic")
         return gmic.GMIC(arch), lambda outputs: outputs.features, gmic.FEATURE_WIDTH
     if isinstance(arch, dict):
-        hub = import_baseline("hub")
+        hub = import_sibling("baselines.hub")
         return hub.HubNetwork(arch), hub.pool_output, arch["feature_width"]
     average = [nn.AdaptiveAvgPool2d(1), nn.Flatten()]
     net = torchvision.models.get_model(arch)
@@ -405,9 +454,17 @@ def build_backbone(arch: str | dict[str, Any]) -> tuple[Any, Any, int]:
     return nn.Sequential(OrderedDict(list(net.named_children())[:-2])), nn.Sequential(*average), net.fc.in_features
 
 
-def import_baseline(name: str) -> Any:
-    """Import the one extra file of an encoder that is not in the paper's method."""
-    return importlib.import_module(f"{__package__}.baselines.{name}" if __package__ else f"baselines.{name}")
+def load_encoder(name: str, arch: str = "densenet121") -> Encoder:
+    """Return the pretrained encoder `chexpert` or `imagenet`, in evaluation mode. It is downloaded once."""
+    weights, scaling = import_sibling("pretrained.downloads").fetch_encoder_weights(name, arch)
+    encoder = Encoder(*scaling, arch)  # type: ignore[call-arg]
+    encoder.load_state_dict(weights)
+    return encoder.eval()
+
+
+def import_sibling(name: str) -> Any:
+    """Import the one extra file that an encoder outside the paper's method needs."""
+    return importlib.import_module(f"{__package__}.{name}" if __package__ else name)
 
 
 def disable_autocast(x: Tensor) -> torch.autocast:
@@ -416,7 +473,7 @@ def disable_autocast(x: Tensor) -> torch.autocast:
 
 # model.pt
 
-FORMAT_VERSION = 4
+FORMAT_VERSION = 5
 PAPER_EVENTS = ("icu", "intubation", "mortality", "any", "oxygen")
 MODEL_KINDS = {"moco": RiskModel, "single": SingleImageModel, "mip": MultiImageModel}
 
@@ -428,8 +485,10 @@ def build_header(encoder: Encoder, image_size: int) -> dict[str, Any]:
     return {"format_version": FORMAT_VERSION, "arch": encoder.arch, "preprocessing": preprocessing}
 
 
-def save(model: RiskModel, path: str | Path | IO[bytes]) -> None:
+def save(model: RiskModel | MoCo, path: str | Path) -> None:
     """Write `model` for `load`, atomically. `path` is a file, or a directory for model.pt."""
+    if isinstance(model, MoCo):
+        model = RiskModel(model.encoder_q[0], labels=[])  # type: ignore[arg-type]
     if type(model) not in MODEL_KINDS.values() or not isinstance(model.encoder, Encoder):
         raise ValueError("`load` can rebuild only this module's RiskModel classes, around its Encoder")
     content = build_header(model.encoder, model.image_size) | {
@@ -440,18 +499,36 @@ def save(model: RiskModel, path: str | Path | IO[bytes]) -> None:
         "clinical_columns": model.clinical_columns,
         "options": model.options,
         "average_image": model.average_image,
+        "index_checksum": model.index_checksum,
         "state_dict": {name: value.cpu().contiguous() for name, value in model.state_dict().items()},
     }
-    if not isinstance(path, str | Path):
-        return torch.save(content, path)
-    file = find_model_file(path).resolve()
-    with tempfile.TemporaryDirectory(prefix=".", dir=file.parent) as directory:
-        torch.save(content, Path(directory, "model.pt"))
-        Path(directory, "model.pt").replace(file)
+    write_checkpoint(content, Path(path, "model.pt") if Path(path).is_dir() else Path(path))
+
+
+def write_checkpoint(content: dict[str, Any], file: Path) -> None:
+    buffer = io.BytesIO()  # torch would report a full disk as a RuntimeError
+    torch.save(content, buffer)
+    partial = file.resolve().with_name(f".{os.urandom(8).hex()}.partial")
+    try:
+        with open(partial, "wb") as stream:
+            stream.write(buffer.getbuffer())
+            stream.flush()
+            os.fsync(stream.fileno())
+        partial.replace(file.resolve())
+    finally:
+        partial.unlink(missing_ok=True)
 
 
 def find_model_file(path: str | Path) -> Path:
-    return Path(path, "model.pt") if Path(path).is_dir() else Path(path)
+    """Return the file itself, or the model.pt of a run directory, or that of a sweep's best setting."""
+    for file in (Path(path), Path(path, "model.pt"), Path(path, "best/model.pt")):
+        if file.is_file():
+            return file
+    if Path(path, "outer-0").exists():
+        raise FileNotFoundError(f"{path}: a nested sweep has no single model; sweep again without --nested")
+    if Path(path).exists():
+        raise FileNotFoundError(f"{path}: no model.pt here; if the run is unfinished, run its command again")
+    raise FileNotFoundError(f"{path}: no such run directory or file")
 
 
 def check_archive(file: str | Path | IO[bytes]) -> None:
@@ -475,9 +552,13 @@ def migrate_checkpoint(saved: dict[str, Any]) -> dict[str, Any]:
     if saved["format_version"] == 1:
         migrate_v1(saved)
     if saved["format_version"] == 2 and isinstance(saved["arch"], dict):
-        import_baseline("hub").migrate_v2_weights(saved)
+        import_sibling("baselines.hub").migrate_v2_weights(saved)
     if saved["format_version"] <= 2 and saved.get("labels"):
         migrate_v2(saved)
+    if saved["format_version"] <= 4:
+        saved["index_checksum"] = None
+        if "head.is_shorter" in saved["state_dict"]:
+            saved["state_dict"]["head.covers_any"] = torch.zeros_like(saved["state_dict"]["head.is_shorter"])
     return saved
 
 
@@ -506,7 +587,8 @@ def migrate_v2(saved: dict[str, Any]) -> None:
 
     Version 2 sorted them by the labels' names alone. That is undone where the weights contradict the names.
     """
-    state, head = saved["state_dict"], LinearHead(1, saved["labels"])
+    state = saved["state_dict"]
+    head = HazardHead(1, saved["labels"])  # it has the order that the names imply
     if saved["options"]["head"] == "linear":
         direction, bias = F.normalize(state["head.linear.weight"]), state["head.linear.bias"]
         is_paper_label = torch.tensor([parse_label(label)[0] in PAPER_EVENTS for label in saved["labels"]])
@@ -519,7 +601,7 @@ def migrate_v2(saved: dict[str, Any]) -> None:
 
 
 def load(path: str | Path) -> RiskModel:
-    """Return a trained model in evaluation mode, from its model.pt or its run directory."""
+    """Return a trained model in evaluation mode, from its model.pt, its run directory or its sweep."""
     return build_model(read_checkpoint(find_model_file(path)))
 
 
@@ -534,10 +616,19 @@ def build_encoder(saved: dict[str, Any]) -> Encoder:
 def build_model(saved: dict[str, Any]) -> RiskModel:
     if "kind" not in saved:
         raise ValueError("it is a checkpoint, not a fine-tuned model.pt")
-    encoder, state = build_encoder(saved), saved["state_dict"]
+    state = saved["state_dict"]
     clinical = {"clinical": len(state["head.clinical_mean"])} if saved["labels"] else {}
-    model = MODEL_KINDS[saved["kind"]](encoder, saved["labels"], **clinical, **saved["options"])
-    model.load_state_dict(state)
-    model.task, model.clinical_columns = saved["task"], saved["clinical_columns"]
+    model = MODEL_KINDS[saved["kind"]](build_encoder(saved), saved["labels"], **clinical, **saved["options"])
+    load_weights(model, state)
+    model.task = saved["task"]
+    model.clinical_columns = saved["clinical_columns"]
     model.average_image = saved.get("average_image", {})
+    model.index_checksum = saved["index_checksum"]
     return model.eval()
+
+
+def load_weights(module: nn.Module, state: dict[str, Tensor]) -> None:
+    try:
+        module.load_state_dict(state)
+    except RuntimeError as error:
+        raise ValueError(f"its weights do not match the layers in models.py. {error}") from error

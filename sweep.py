@@ -7,39 +7,45 @@ python sweep.py --out runs/nested --nested -- finetune_single --data manifest.cs
 
 import argparse
 import contextlib
+import io
 import itertools
 import os
+import shutil
+import signal
 import statistics
+import subprocess
 import sys
-from collections.abc import Sequence
+import time
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from types import ModuleType
 from typing import Any, NamedTuple
 
 import numpy as np
+from tqdm import tqdm
 
 import finetune_single
 import train_mip
 from cohort import manifest
 from cohort.splits import FOLDS
-from training import arguments, finetuning, run_config, runtime
-from training.jobs import Job, UniqueLineWriter, run_jobs
-from training.pretrained import Pretrained
-from utils import cli
-from utils.cli import InputError
-from utils.files import OutputDirectory, write_json
-from utils.run_files import read_json, read_log
-from utils.tables import Table, read_table, to_snake_case, write_rows
+from pretrained.sources import Pretrained
+from training import config, distributed, run_directory
+from training.run_directory import format_flags
+from utils import cli, devices
+from utils.cli import DivergenceExit, InputError
+from utils.files import OutputDirectory, read_json, read_log, write_json
+from utils.tables import read_table, to_snake_case, write_rows
 
 SCRIPTS = {"finetune_single": finetune_single, "train_mip": train_mip}
 SWEEP_OUTPUTS = ("**/*.pt", "**/fold-*/summary.json", "sweep.csv", "folds", "outer-*/sweep.csv", "outer-*/folds")
+INNER_FOLD_FILES = ("checkpoint.pt", "config.json", "log.jsonl", ".lock", *run_directory.RECORD_FILES)  # then deleted
 
 
 class Setting(NamedTuple):
     values: dict[str, str]  # of the grid's flags
     argv: list[str]  # of the training script
-    flags: argparse.Namespace  # with their defaults
-    preloaded: Pretrained | None
+    flags: config.Flags
+    preloaded: Pretrained | None  # weights that no job changes, so that all can share them
 
 
 def parse_args(argv: Sequence[str] | None) -> tuple[argparse.Namespace, ModuleType, list[str]]:
@@ -74,62 +80,84 @@ def parse_args(argv: Sequence[str] | None) -> tuple[argparse.Namespace, ModuleTy
     return args, SCRIPTS[Path(script).stem], shared_argv
 
 
-def format_flags(values: dict[str, Any]) -> list[str]:
-    """A switch takes true or false; a list takes values with spaces between them, or nothing."""
-    argv = []
-    for name, value in values.items():
-        flag = f"--{name.replace('_', '-')}"
-        if value is True or value == "true":
-            argv.append(flag)
-        elif isinstance(value, list) or name in ("labels", "clinical", "scaling"):
-            argv += [flag, *(value if isinstance(value, list) else value.split())] if value else []
-        elif value is not False and value not in ("false", ""):
-            argv += [flag, str(value)]
-    return argv
+def parse_grid_value(name: str, text: str) -> Any:
+    """Return a value for `format_flags`. A switch takes true or false; a list takes values with spaces between them."""
+    if name in ("labels", "clinical", "scaling"):
+        return text.split()
+    return {"true": True, "false": False, "": None}.get(text, text)
 
 
 def resolve_settings(args: argparse.Namespace, script: ModuleType, shared_argv: list[str]) -> dict[str, Setting]:
-    """Check every setting before the first run. One that the sweep has not started still gets its recorded flags."""
-    recorded = run_config.read_resumed_config(args.out, f"sweep over {script.__name__}")
-    arguments.fill_missing_flags(args, recorded)
-    settings, weights = {}, dict[str, Pretrained]()
+    """Check every setting before the first run."""
+    settings = {}
+    weights: dict[str, Pretrained] = {}
     for i, combination in enumerate(itertools.product(*args.grid.values())):
         values = dict(zip(args.grid, combination, strict=True))
-        argv = [*shared_argv, *format_flags(values)]
-        flags = script.parse_args([*argv, "--out", str(args.out)])
-        argv += format_flags(arguments.fill_missing_flags(flags, run_config.get_sweep_flags(recorded, vars(flags))))
-        key = repr([flags.init, flags.arch, flags.scaling, flags.image_size])
-        weights[key] = finetuning.resolve_flags(flags, script.select_defaults, weights.get(key))
+        argv = [*shared_argv, *format_flags({name: parse_grid_value(name, text) for name, text in values.items()})]
+        script_args = script.parse_args([*argv, "--out", str(args.out)])
+        key = repr([script_args.init, script_args.arch, script_args.scaling, script_args.image_size])
+        weights[key] = config.load_init(script_args, weights.get(key))
+        flags = script.resolve_flags(script_args, weights[key])
         is_shared = flags.mode == "cl" and flags.init != "scratch"  # random weights depend on the seed
         argv += ["--cache", str(flags.cache)]
         settings[f"setting-{i:03}"] = Setting(values, argv, flags, weights[key] if is_shared else None)
     return settings
 
 
-def find_untrainable_folds(table: Table, flags: argparse.Namespace, column: str, values: list[str]) -> dict[int, str]:
-    """Return the reason for each value of `column` whose outer fold leaves nothing to train on."""
-    task = flags.task or "sip"
-    labels = [name for name in flags.labels or manifest.get_label_names(table, task) if name in table]
-    if not labels:  # the training script reports that
-        return {}
-    y, patients = manifest.read_labels(table, labels, task), np.array(table["patient_id"])
-    is_labelled = manifest.get_task_mask(table, task) & ~np.isnan(y).all(1)
-    reasons = {}
-    for fold, value in enumerate(values):
-        is_train = is_labelled & ~np.isin(patients, patients[np.array(table[column]) == value])
-        if len(set(patients[is_train])) < 2 or not ((y[is_train] == 1).any(0) & (y[is_train] == 0).any(0)).any():
-            reasons[fold] = "the other patients do not include both outcomes"
-            print(f"Skipping {column} {value}: {reasons[fold]}")
-    if len(reasons) == len(values):
-        raise InputError(f"--outer-column {column}: no outer fold can be trained")
-    return reasons
+def list_trainable_folds(flags: config.Flags, folds: Sequence[int]) -> list[int]:
+    """Return the validation folds that leave both classes of some label to train on."""
+    scans = config.read_scans(flags._replace(fold="none", clinical=[]), None)
+    splits = {k: np.where(scans.folds == k, "val", scans.split) for k in folds}
+    return [k for k, split in splits.items() if scans._replace(split=split).get_trainable_mask().any()]
 
 
-def read_result(run_directory: Path) -> dict[str, Any]:
+def run_in_process(script: ModuleType, jobs: Iterator[tuple[Path, Setting]]) -> Iterator[tuple[Path, int]]:
+    """Run the jobs in this process, because importing torch takes longer than a fit. Yield each one's exit status."""
+    for directory, setting in jobs:
+        try:
+            with contextlib.redirect_stdout(io.StringIO()):
+                script.main([*setting.argv, "--out", str(directory)], setting.preloaded)
+            yield directory, 0
+        except DivergenceExit:
+            yield directory, DivergenceExit.STATUS
+
+
+def run_in_parallel(
+    script: ModuleType, jobs: Iterator[tuple[Path, Setting]], device_names: Sequence[str]
+) -> Iterator[tuple[Path, int]]:
+    """Run one job at a time on each device, and yield each one's exit status."""
+    running: dict[int, tuple[Path, subprocess.Popen]] = {}
+    previous_handler = signal.signal(signal.SIGTERM, lambda *_: sys.exit(128 + signal.SIGTERM))
+    try:
+        while True:
+            for slot, device in enumerate(device_names):
+                if slot not in running and (job := next(jobs, None)):
+                    if run_directory.compute_source_digest() != run_directory.SOURCE_DIGEST:
+                        raise InputError(
+                            "the code was edited during this sweep; revert that, and run the command again"
+                        )
+                    directory, setting = job
+                    command = [sys.executable, script.__file__, *setting.argv, "--out", directory, "--device", device]
+                    running[slot] = directory, subprocess.Popen(list(map(str, command)), stdout=subprocess.DEVNULL)
+            if not running:
+                return
+            time.sleep(0.1)
+            for slot, (directory, process) in list(running.items()):
+                if process.poll() is not None:
+                    del running[slot]
+                    yield directory, process.returncode
+    finally:
+        signal.signal(signal.SIGTERM, previous_handler)
+        for _, process in running.values():
+            process.terminate()  # it saves a checkpoint first
+            process.wait()
+
+
+def read_result(directory: Path) -> dict[str, Any]:
     """Return a finished run's validation results and its kept epoch. Format version 1 has only the log."""
-    if summary := read_json(run_directory / "summary.json"):
+    if summary := read_json(directory / "summary.json"):
         return summary
-    last_line = read_log(run_directory)[-1]
+    last_line = read_log(directory)[-1]
     return last_line | {"kept_epoch": last_line["epoch"]}
 
 
@@ -155,7 +183,8 @@ def rank_settings(out: Path, settings: dict[str, Setting], folds: list[int], lab
     if scores is not aucs and len(settings) > 1:
         print(f"{out}: no fold has a validation AUC under every setting, so they are ranked by validation loss")
 
-    rows, names = [], list(settings)
+    rows = []
+    names = list(settings)
     for i in np.argsort(-scores[:, common_folds].mean(1), kind="stable"):  # NaN is last
         mean, sd = aucs[i, common_folds].mean(), aucs[i, common_folds].std()
         status = "diverged" if is_diverged[i] else "no validation AUC" if np.isnan(mean) else "done"
@@ -170,70 +199,94 @@ def rank_settings(out: Path, settings: dict[str, Setting], folds: list[int], lab
 
 
 def link_folds(out: Path, best_setting: str) -> None:
-    """Copying a sweep can turn the link into a directory, which then already holds the best setting's folds."""
+    """Make `folds` a link to the best setting or, on a file system without symbolic links, a copy of it."""
     link = out / "folds"
     if link.is_symlink() and link.readlink().match("setting-*"):
         link.unlink()
     if not os.path.lexists(link):
-        link.symlink_to(best_setting)
+        try:
+            link.symlink_to(best_setting)
+        except OSError:
+            ignore = shutil.ignore_patterns(*(INNER_FOLD_FILES if out.match("outer-*") else ["checkpoint.pt"]))
+            shutil.copytree(out / best_setting, out / ".folds.partial", ignore=ignore, dirs_exist_ok=True).rename(link)
     elif not any(link.glob("fold-*/val.csv")):
         raise InputError(f"{link} is not this sweep's; move it, and run the command again")
 
 
 def run_sweep(
-    args: argparse.Namespace, script: ModuleType, settings: dict[str, Setting], outer_fold: int | None
+    args: argparse.Namespace, script: ModuleType, settings: dict[str, Setting], outer_fold: int | None, folds: list[int]
 ) -> None:
     """Cross-validate every setting outside the test split or `outer_fold`, and then train the best on all folds."""
-    out, outer_argv, folds = args.out, [], list(range(FOLDS))
-    if outer_fold is not None:
-        out = args.out / f"outer-{outer_fold}"
-        outer_argv = format_flags({"outer_fold": outer_fold, "outer_column": args.outer_column or ""})
-        folds = [k for k in folds if args.outer_column or k != outer_fold]
-    jobs = [
-        Job(out / name / f"fold-{k}", [*setting.argv, *outer_argv, "--fold", str(k), "--no-test"], setting.preloaded)
+    out = args.out if outer_fold is None else args.out / f"outer-{outer_fold}"
+    outer_argv = format_flags({"outer_fold": outer_fold, "outer_column": args.outer_column})
+    jobs = {
+        out / name / f"fold-{k}": setting._replace(argv=[*setting.argv, *outer_argv, "--fold", str(k), "--no-test"])
         for name, setting in settings.items()
         for k in folds
-    ]
+    }
     if not (args.nested and (out / "best/model.pt").exists()):  # else this outer fold is finished
-        run_jobs(script, jobs, args.devices)
+        pending = (job for job in jobs.items() if not (job[0].parent / "diverged").exists())
+        finished = run_in_parallel(script, pending, args.devices) if args.devices else run_in_process(script, pending)
+        for directory, status in tqdm(finished, "folds", len(jobs), leave=False, disable=None):
+            if status == DivergenceExit.STATUS:
+                (directory.parent / "diverged").touch()  # the setting's other folds are skipped
+            elif status:
+                raise SystemExit(status)
     best_name = rank_settings(out, settings, folds, args.rank_by)
     link_folds(out, best_name)
 
     # The final run has no validation split, so it stops at the folds' median kept epoch.
-    best, final_flags = settings[best_name], {"fold": "none", "device": args.devices[0] if args.devices else ""}
+    best = settings[best_name]
+    final_flags = {"fold": "none", "device": args.devices[0] if args.devices else None, "out": out / "best"}
     if best.flags.keep_epoch == "best":
         results = [read_result(out / best_name / f"fold-{k}") for k in folds]
         validated = [result for result in results if result["val_auc"] is not None] or results
         final_flags["keep_epoch"] = statistics.median_high(result["kept_epoch"] for result in validated)
-    Job(out / "best", [*best.argv, *outer_argv, *format_flags(final_flags)], best.preloaded).run_script(script)
-    for job in jobs if args.nested else ():  # inner checkpoints take gigabytes
-        (job.directory / "checkpoint.pt").unlink(missing_ok=True)
+    script.main([*best.argv, *outer_argv, *format_flags(final_flags)], best.preloaded)
+    for directory, name in itertools.product(jobs if args.nested else (), INNER_FOLD_FILES):
+        (directory / name).unlink(missing_ok=True)
 
 
-@runtime.handle_errors
+@distributed.handle_torch_errors
 def main(argv: Sequence[str] | None = None) -> None:
     args, script, shared_argv = parse_args(argv)
     settings = resolve_settings(args, script, shared_argv)
-    first = settings["setting-000"]
-    table = read_table(first.flags.data, list(filter(None, ["patient_id", args.rank_by, args.outer_column])))
+    flags = settings["setting-000"].flags
+    table = read_table(flags.data, list(filter(None, ["patient_id", args.rank_by, args.outer_column])))
     outer_values = manifest.list_outer_values(table, args.outer_column) if args.outer_column else []
-    skipped_folds = find_untrainable_folds(table, first.flags, args.outer_column, outer_values) if outer_values else {}
+    inner_folds = {}
+    for outer_fold in range(len(outer_values) or FOLDS) if args.nested else [None]:
+        folds = [k for k in range(FOLDS) if args.outer_column or k != outer_fold]
+        inner_folds[outer_fold] = list_trainable_folds(
+            flags._replace(outer_fold=outer_fold, outer_column=args.outer_column), folds
+        )
+    skipped_folds = {
+        k: "the other patients do not include both outcomes" for k, folds in inner_folds.items() if not folds
+    }
+    if len(skipped_folds) == len(inner_folds):
+        raise InputError(f"{flags.data}: no fold leaves both a positive and a negative scan to train on")
 
-    passed_flags = vars(script.parse_args([*first.argv, "--out", str(args.out)]))
-    config = vars(first.flags) | {name: vars(args)[name] for name in ("grid", "rank_by", "nested", "outer_column")}
-    config |= {"script": f"sweep over {script.__name__}", "outer_values": outer_values or None}
-    config["passed_flags"] = {name: value for name, value in passed_flags.items() if value is not None}
-    with run_config.lock_directory(args.out), contextlib.redirect_stdout(UniqueLineWriter(sys.stdout)):
-        runtime.configure_device(args.devices[0] if args.devices else first.flags.device, first.flags.precision)
-        if not run_config.validate_or_write_config(args.out, config, SWEEP_OUTPUTS):
+    sweep_config = flags._asdict() | {name: vars(args)[name] for name in ("grid", "rank_by", "nested", "outer_column")}
+    sweep_config |= {"script": f"sweep over {script.__name__}", "outer_values": outer_values or None}
+    with run_directory.lock_directory(args.out):
+        devices.configure_device(args.devices[0] if args.devices else flags.device, flags.precision)
+        if not run_directory.validate_or_write_config(args.out, sweep_config, SWEEP_OUTPUTS):
             for marker in args.out.glob("**/setting-*/diverged"):  # from an earlier config
                 marker.unlink()
-        epoch_selection = "median of the folds" if first.flags.keep_epoch == "best" else "fixed"
+        elif run_directory.has_other_source(args.out):
+            is_finished = len(list(args.out.glob("**/best/model.pt"))) >= len(inner_folds) - len(skipped_folds)
+            if not is_finished:
+                hint = "Resume it with that code, or choose another --out"
+                raise InputError(f"other code began the sweep in {args.out}, and results are never mixed. {hint}")
+        epoch_selection = "median of the folds" if flags.keep_epoch == "best" else "fixed"
         with OutputDirectory(args.out, "sweep").replace_files(delete_stale=False) as staging:
             write_json(staging / "summary.json", {"skipped_folds": skipped_folds, "epoch_selection": epoch_selection})
-        for outer_fold in range(len(outer_values) or FOLDS) if args.nested else [None]:
-            if outer_fold not in skipped_folds:
-                run_sweep(args, script, settings, outer_fold)
+        for outer_fold, folds in inner_folds.items():
+            if folds:
+                run_sweep(args, script, settings, outer_fold, folds)
+            else:
+                name = f"{args.outer_column} {outer_values[outer_fold or 0]}" if outer_values else f"fold {outer_fold}"
+                print(f"Skipping {name}: {skipped_folds[outer_fold]}")
 
 
 if __name__ == "__main__":

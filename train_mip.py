@@ -6,8 +6,8 @@ torchrun --nproc-per-node 2 train_mip.py --data manifest.csv --init runs/moco --
 
 import argparse
 import math
-import os
 from collections.abc import Sequence
+from typing import cast
 
 import numpy as np
 import torch
@@ -16,10 +16,16 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 import augment
-from models import Encoder, MultiImageModel
-from training import arguments, calibration, features, finetuning, optim, runtime, stages, training_pass
-from training.pretrained import Pretrained
-from utils import cli
+from imaging.cache import ImageReader, get_cache_side
+from inference.features import FeatureCache
+from models import MultiImageModel
+from pretrained.sources import Pretrained
+from training import acceleration, calibration, classifier, config, distributed, optim, regression
+from training.dataset import load_labelled_dataset
+from training.run import TrainingRun
+from training.run_directory import open_run_directory
+from training.validation import Evaluator
+from utils import cli, devices
 from utils.cli import Range
 
 DEFAULTS = {
@@ -33,7 +39,7 @@ RUN_LENGTHS = {"sequences": 1, "runs": 6, "patients": 1000}  # consecutive seque
 
 def parse_args(argv: Sequence[str] | None) -> argparse.Namespace:
     parser = cli.build_parser(__doc__)
-    arguments.add_finetuning_arguments(parser, "train_mip")
+    config.add_finetuning_arguments(parser, "train_mip")
     parser.set_defaults(task="mip")
     add = parser.add_argument
     add("--epochs", type=Range(int, 1), help="length of the schedule (default: 50; cl 10, or 2 with --fold none)")
@@ -50,66 +56,104 @@ def parse_args(argv: Sequence[str] | None) -> argparse.Namespace:
     return args
 
 
-def select_defaults(args: argparse.Namespace, _: Encoder) -> arguments.Defaults:
+def resolve_flags(args: argparse.Namespace, pretrained: Pretrained) -> config.Flags:
     name = "paper" if args.recipe == "paper" else "cl" if args.mode == "cl" else "ft"
     has_no_stopping_rule = args.fold == "none" and args.keep_epoch in (None, "best")
-    return SHARED_DEFAULTS | DEFAULTS[name] | ({"epochs": 2} if name == "cl" and has_no_stopping_rule else {})
+    defaults = SHARED_DEFAULTS | DEFAULTS[name] | ({"epochs": 2} if name == "cl" and has_no_stopping_rule else {})
+    return config.resolve_finetuning_flags(args, pretrained, defaults)
 
 
-@runtime.handle_errors
+@distributed.handle_torch_errors
 def main(argv: Sequence[str] | None = None, preloaded: Pretrained | None = None) -> None:
     args = parse_args(argv)
-    device, precision = runtime.configure_device(args.device, args.precision)
-    if "WORLD_SIZE" in os.environ:  # started by torchrun
+    device, precision = devices.configure_device(args.device, args.precision)
+    if distributed.is_launched_by_torchrun():
         dist.init_process_group("nccl" if device.type == "cuda" else "gloo")
-        runtime.init_control_group()
-    rank, world_size = runtime.get_rank(), runtime.get_world_size()
-    arguments.inherit_recorded_flags(args)
-    pretrained = finetuning.resolve_flags(args, select_defaults, preloaded)
-    if args.mode == "calibrate":
-        return calibration.calibrate_model(args, pretrained, device, precision)
+        distributed.init_control_group()
+    rank, world_size = distributed.get_rank(), distributed.get_world_size()
+    pretrained = config.load_init(args, preloaded)
+    flags = resolve_flags(args, pretrained)
 
-    # The cohort's sequences, and the model of Figure 3 on the pretrained encoder.
-    inputs = finetuning.load_inputs(args, pretrained)
-    encoder, dataset, scans = inputs.encoder, inputs.dataset, inputs.dataset.scans
+    # The cohort's sequences.
+    encoder = pretrained.encoder
+    is_paper = flags.recipe == "paper"
+    is_calibration = flags.mode == "calibrate"
+    reader = ImageReader(flags.cache, get_cache_side(encoder), flags.workers, flags.skip_unreadable)
+    scans = config.read_scans(flags, pretrained.model)
+    dataset = load_labelled_dataset(
+        scans, reader, pretrained.record, flags.disjoint_patients, is_calibration, not is_paper
+    )
+    train = dataset.scans.select_rows(dataset.train_rows)
+    step_count = math.ceil(len(dataset.train_rows) / flags.batch_size)
     assert dataset.sequences is not None
-    options = dict(dim=args.projection_dim, p_drop=args.p_drop, pooling=args.pooling, dropout=args.dropout)
-    options["skip_connection"] = args.initialization == "regression"
-    model = MultiImageModel(encoder, scans.labels, args.head, scans.clinical.shape[1], **options).to(device)
-    if is_frozen := args.mode == "cl":  # the encoder, its BatchNorm statistics and the solved regression stay fixed
-        for module in filter(None, [encoder, model.skip]):
-            module.requires_grad_(False)
-    elif runtime.needs_sync_batchnorm(model, args.batch_size, device, args.compile):
+
+    # The model of Figure 3 on the pretrained encoder, and what is frozen.
+    options = dict(dim=flags.projection_dim, p_drop=flags.p_drop, pooling=flags.pooling, dropout=flags.dropout)
+    options["skip_connection"] = not is_paper or flags.initialization == "regression"  # where a regression is stored
+    model = MultiImageModel(encoder, train.labels, flags.head, train.clinical.shape[1], **options)
+    if is_calibration:
+        model = cast(MultiImageModel, pretrained.model)
+    model.to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
+    is_frozen = flags.mode in ("cl", "calibrate")
+    is_synchronized = not is_frozen and distributed.needs_sync_batchnorm(model, flags.batch_size, device, flags.compile)
+    if is_synchronized:
         nn.SyncBatchNorm.convert_sync_batchnorm(model)
-    stages.freeze_stages(encoder, args.freeze_stages)
-    optimizer = optim.build_optimizer(model, args.optimizer, args.lr, args.weight_decay)
+    encoder.freeze_stages(4 if is_frozen else flags.freeze_stages)
+    if is_frozen and model.skip:  # the transformer learns a residual
+        model.skip.requires_grad_(False)
+    frozen_features = FeatureCache(encoder, pretrained.digest, dataset.images) if is_frozen else None
+    evaluator = Evaluator(model, dataset, frozen_features)
+    stopping = optim.EarlyStopping(flags.keep_epoch, max_epochs_without_improvement=10)
+    if is_frozen and flags.initialization == "regression":  # its residual overfits soon, and can gain by chance
+        val_patient_count = max(1, len(set(dataset.scans.patient_ids[dataset.val_rows])))
+        stopping = optim.EarlyStopping(flags.keep_epoch, 2, min_gain=0.3 / math.sqrt(val_patient_count))
+    optimizer = optim.build_optimizer(model, flags.optimizer, flags.lr, flags.weight_decay)
     scaler = torch.amp.GradScaler(device.type, enabled=precision == torch.float16)
-    step_count = math.ceil(len(dataset.train_rows) / args.batch_size)
+    components = {"optimizer": optimizer, "scaler": scaler, "best": stopping}
+    run = TrainingRun(flags.out, model, encoder, components, dataset.record.checksum, flags.checkpoint_minutes)
+    run_config = flags._asdict() | pretrained.compute_digests() | {"data_digest": dataset.digest}
 
-    with finetuning.start_run(args, inputs, model, optimizer, scaler, precision) as (run, loader, evaluator, stopping):
+    with open_run_directory(run_config, dataset.record, dataset.tables), run:
+        # The fits that take no gradient step.
+        if is_calibration:
+            start = calibration.fit_calibration(evaluator)
+        else:
+            start = classifier.initialize_classifier(model, train, flags.initialization, pretrained.model, not is_paper)
+        if not is_calibration and not run.resume(dataset.is_label_kept):
+            if is_frozen and model.skip and not model.uses_history:
+                h = torch.from_numpy(evaluator.compute_features(dataset.train_rows)).to(device)
+                model.standardize.mean[:], model.standardize.std[:] = regression.compute_feature_statistics(h)
+            if flags.initialization == "regression":
+                regression.fit_classifier(evaluator, True, dataset.has_pretraining_overlap(pretrained.record))
+            elif train.columns and start["initialization"] == "zero":
+                regression.fit_classifier(evaluator, with_features=False)
+            if is_frozen and flags.epochs and flags.initialization == "regression":  # the solution is epoch 0
+                stopping.update_best_weights(0, evaluator.compute_val_metrics()["val_loss"], run.get_trainable_state())
+
+        train_features = None if is_paper else frozen_features  # the paper augments a frozen encoder's input too
+        local_batch_size = math.ceil(flags.batch_size / world_size)
+        max_images = acceleration.select_max_images(encoder, local_batch_size, flags.freeze_stages, precision)
         if not is_frozen:
-            local_batch_size = math.ceil(args.batch_size / world_size)
-            training_pass.install_pass(
-                encoder, args.freeze_stages, local_batch_size, precision, args.compile, is_mip=True
-            )
-        ddp = DistributedDataParallel(model, **runtime.get_ddp_options(device)) if world_size > 1 else model
+            acceleration.accelerate_features(encoder, (), precision, flags.compile)
+        ddp = DistributedDataParallel(model, **distributed.get_ddp_options(device)) if world_size > 1 else model
 
-        while run.epoch < args.epochs and not stopping.should_stop_training(run.epoch):
+        while run.epoch < flags.epochs and not stopping.should_stop_training(run.epoch):
             model.train()
-            rng = np.random.default_rng([args.seed, run.epoch])
-            order = dataset.sequences.shuffle_runs(dataset.train_rows, RUN_LENGTHS[args.batching], rng)
+            rng = np.random.default_rng([flags.seed, run.epoch])
+            order = dataset.sequences.shuffle_runs(dataset.train_rows, RUN_LENGTHS[flags.batching], rng)
             batches = np.array_split(order, step_count)
             shards = [np.array_split(batch, world_size) for batch in batches[run.step :]]
             run.begin_epoch(step_count)
-            for x, index, t, clinical, y, weights in loader.iterate_shards(shards, rank):
-                runtime.seed_generators(args.seed, run.epoch, rank, run.step)
-                optim.set_lr(optimizer, args.lr, run.epoch + run.step / step_count, args.epochs)
-                if is_frozen:  # x has the features of each view, so each image is encoded only once
-                    x = features.sample_view(x)
-                else:
-                    x = augment.finetune_view(x, args.image_size, args.mode == "ft-ra", encoder.equalised)
-                with runtime.autocast(device, precision):
-                    logits = ddp(x, index, t, clinical)
+            for x, index, t, clinical, y, weights in dataset.iterate_shards(
+                shards, device, train_features, is_synchronized
+            ):
+                devices.seed_generators(flags.seed, run.epoch, rank, run.step)
+                optim.set_lr(optimizer, flags.lr, run.epoch + run.step / step_count, flags.epochs)
+                if not train_features:
+                    x = augment.finetune_view(x, flags.image_size, flags.mode == "ft-ra", encoder.equalised)
+                with devices.autocast(device, precision):
+                    h = x if train_features else acceleration.encode_in_parts(encoder, x, max_images)
+                    logits = ddp(h, index, t, clinical)
                 # DDP averages over ranks, which makes this the mean over all known labels of the batch.
                 known_count = dataset.count_known_labels(batches[run.step]) / world_size
                 loss = model.compute_loss(logits, y, known_count, weights)
@@ -126,7 +170,9 @@ def main(argv: Sequence[str] | None = None, preloaded: Pretrained | None = None)
             stopping.update_best_weights(run.epoch, val_metrics["val_loss"], run.get_trainable_state())
             run.save_checkpoint()
 
-        finetuning.finish_run(args, inputs, run, evaluator, stopping)
+        kept_epoch = stopping.restore_best_weights(model, run.epoch)
+        start["encoder_source"] = pretrained.source_kind
+        evaluator.write_results(run_config, precision, run.epoch, kept_epoch, start)
 
 
 if __name__ == "__main__":

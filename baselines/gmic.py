@@ -18,22 +18,23 @@ FEATURE_WIDTH = 2 * WIDTH
 IMAGE_SIZE = 1024
 STRIDE = 32  # pixels in one cell of a saliency map
 SALIENCY_L1_WEIGHT = 0.164  # on the mean of the maps; the released example's 1e-5 on their sum
+DEFAULTS = dict(epochs=20, lr=1e-4, batch_size=8, schedule="cosine")  # of finetune_single.py, for Table 4
+MIN_CACHE_SIDE = 80  # that fingerprints need
+REQUIREMENTS = (
+    "--arch gmic needs an --image-size that is a multiple of 32. It supports neither --compile, nor --mode cl or "
+    "--keep-epoch 0, which would keep untrained attention"
+)
 
 
-def select_defaults(is_stored: bool) -> dict[str, Any]:
-    """Return the flags of finetune_single.py for Table 4. Only a stored GMIC has a classifier worth starting from."""
-    initialization = "regression" if is_stored else "zero"
-    return dict(epochs=20, lr=1e-4, batch_size=8, schedule="cosine", initialization=initialization)
-
-
-def convert_encoder(encoder: Any, label_count: int, keeps_label_layers: bool) -> Any:
+def convert_encoder(encoder: Any, label_count: int, keeps_label_layers: bool, image_size: int, cache_side: int) -> Any:
     """Return a GMIC `models.Encoder` from another one, or from a ResNet-18 whose weights start both networks."""
     arch = {
         "model_type": "gmic",
-        "input_size": encoder.input_size,
+        "input_size": image_size,
+        "cache_side": cache_side,
         "label_count": label_count,
         "patch_count": 6,
-        "patch_size": STRIDE * max(1, round(7 * encoder.input_size / IMAGE_SIZE)),  # 224 at the original's 1,024 px
+        "patch_size": STRIDE * max(1, round(7 * image_size / IMAGE_SIZE)),  # 224 at the original's 1,024 px
         "pooling_fraction": 0.3,
     }
     converted = type(encoder)(encoder.mean.flatten().tolist(), encoder.std.flatten().tolist(), encoder.equalised, arch)
@@ -134,20 +135,23 @@ class TrainingModel(nn.Module):
 
     def __init__(self, model: Any, saliency_l1_weight: float = SALIENCY_L1_WEIGHT) -> None:
         super().__init__()
-        self.model, self.saliency_l1_weight = model, saliency_l1_weight
+        self.model = model
+        self.saliency_l1_weight = saliency_l1_weight
 
     def forward(self, images: Tensor, clinical: Tensor | None = None) -> tuple[Tensor, Outputs]:
-        outputs = self.model.encoder.features(self.model.encoder.scale_input(images))
-        return self.model(outputs.features, clinical), outputs
+        outputs: list[Outputs] = []
+        with self.model.encoder.features.register_forward_hook(lambda _, __, output: outputs.append(output)):
+            logits = self.model(images, clinical)
+        return logits, Outputs(*(value[: len(images)] for value in outputs[0]))
 
     def compute_loss(
         self, result: tuple[Tensor, Outputs], y: Tensor, known_count: float, weights: Tensor | float = 1
     ) -> Tensor:
         """Sum the cross entropies of the fused, global and local predictions, and the L1 norm of the saliency maps."""
         fusion_logits, outputs = result
-        known_weights, targets = weights * (~y.isnan()).to(y.dtype), y.nan_to_num(0)
+        known_weights = weights * (~y.isnan()).to(y.dtype)
         auxiliary_loss = sum(
-            F.binary_cross_entropy_with_logits(logits, targets, known_weights, reduction="sum")
+            F.binary_cross_entropy_with_logits(logits, y.nan_to_num(0), known_weights, reduction="sum")
             for logits in (outputs.global_risks.logit(1e-7), outputs.local_logits)
         )
         fusion_loss = self.model.compute_loss(fusion_logits, y, known_count, weights)

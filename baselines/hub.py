@@ -22,7 +22,8 @@ class HubNetwork(nn.Module):
         super().__init__()
         import transformers  # optional
 
-        self.arch, self.config = arch, transformers.AutoConfig.for_model(**copy.deepcopy(arch))
+        self.arch = arch
+        self.config = transformers.AutoConfig.for_model(**copy.deepcopy(arch))
         self.network_class = cast(Any, transformers.MODEL_MAPPING[type(self.config)])
         can_interpolate = "interpolate_pos_encoding" in inspect.signature(self.network_class.forward).parameters
         self.forward_options = {"interpolate_pos_encoding": True} if can_interpolate else {}
@@ -41,7 +42,7 @@ class HubNetwork(nn.Module):
             network, report = self.network_class.from_pretrained(name, output_loading_info=True, **options)
         state = network.state_dict()  # its integer buffers are computed, and only some versions store them
         missing_names = sorted(name for name in report["missing_keys"] if state[name].is_floating_point())
-        return network.train(self.training).to(memory_format=torch.channels_last), missing_names
+        return network.train(self.training), missing_names
 
     def state_dict(self, *, destination: Any = None, prefix: str = "", keep_vars: bool = False) -> Any:  # type: ignore[override]
         import transformers

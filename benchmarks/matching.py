@@ -15,7 +15,7 @@ from PIL import Image, ImageOps
 
 import data
 from cohort import image_files
-from training.fingerprints import BYTE_COUNT, compute_fingerprints, match_fingerprints
+from imaging.fingerprints import BYTE_COUNT, compute_fingerprints, match_fingerprints
 
 
 def compress_jpeg(image: Image.Image, quality: int) -> Image.Image:

@@ -17,8 +17,8 @@ from sklearn.preprocessing import StandardScaler
 import models
 from cohort import manifest
 from cohort.splits import FOLDS
-from training import checkpoint, features
-from training.image_cache import ImageReader, get_cache_side
+from imaging.cache import ImageReader, get_cache_side
+from training import features
 from utils.tables import read_table
 
 
@@ -38,7 +38,7 @@ def main() -> None:
     scans = manifest.read_task(args.data, str(model.task), model.labels, [], manifest.SplitOptions())
     scans = scans.select_rows(np.flatnonzero(scans.in_task))
     images = ImageReader(args.cache, get_cache_side(model.encoder), 0, False).load_images(scans.paths.tolist())
-    feature_cache = features.FrozenFeatureCache(model.encoder, checkpoint.compute_encoder_digest(model.encoder), images)
+    feature_cache = features.FrozenFeatureCache(model.encoder, compute_encoder_digest(model.encoder), images)
     h = feature_cache.get_features(np.arange(len(images)))
 
     results: dict[str, list[tuple[float, float]]] = {}

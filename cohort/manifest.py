@@ -3,7 +3,7 @@
 import json
 import re
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import nullcontext, suppress
 from itertools import compress
 from pathlib import Path
@@ -54,6 +54,7 @@ class TaskScans(NamedTuple):
     hours: np.ndarray | None  # NaN for a scan without a time
     observed_hours: np.ndarray  # [scans, labels], from `follow_up.read_observed_hours`
     midpoint_labels: list[str]  # the labels whose `observed_hours` are known only by their window
+    follow_up: dict[str, np.ndarray]  # from `read_follow_up`
 
     def compute_censoring_weights(self, index: int, scores: np.ndarray | None = None) -> np.ndarray:
         """Return each scan's weight for the label at `index`."""
@@ -62,7 +63,17 @@ class TaskScans(NamedTuple):
 
     def select_rows(self, rows: np.ndarray) -> "TaskScans":
         arrays = {name: value[rows] for name, value in self._asdict().items() if isinstance(value, np.ndarray)}
-        return self._replace(**arrays)  # type: ignore[arg-type]
+        follow_up = {name: hours[rows] for name, hours in self.follow_up.items()}
+        return self._replace(**arrays, follow_up=follow_up)  # type: ignore[arg-type]
+
+    def select_labels(self, mask: np.ndarray) -> "TaskScans":
+        labels = list(compress(self.labels, mask))
+        return self._replace(labels=labels, y=self.y[:, mask], observed_hours=self.observed_hours[:, mask])
+
+    def get_trainable_mask(self) -> np.ndarray:
+        """Return the mask of the labels that have both classes in the training split."""
+        y = self.y[self.in_task & (self.split == "train")]
+        return (y == 0).any(0) & (y == 1).any(0)
 
 
 def read_task(
@@ -89,8 +100,6 @@ def read_task(
     y = read_labels(table, labels, task)
     split, folds = _resolve_splits(table, options, y)
     in_task = get_task_mask(table, task)
-    if np.isnan(y[in_task & (split == "train")]).all():
-        raise InputError(f"{path}: no {task} scan in the training split has a known label")
     columns = clinical.describe_columns(table, clinical_names, np.flatnonzero(in_task & (split == "train")))
     if options.outer_column is not None:
         clinical.compare_sites(table, columns, options.outer_column, np.flatnonzero(in_task))
@@ -109,7 +118,14 @@ def read_task(
         hours=table.read_numbers("hours") if history else None,
         observed_hours=observed_hours,
         midpoint_labels=[label for label in labels if not follow_up.has_exact_times(table, label)],
+        follow_up=read_follow_up(table, labels),
     )
+
+
+def read_follow_up(table: Table, labels: Sequence[str]) -> dict[str, np.ndarray]:
+    """Return the table's EVENT_observed_hours columns for the events of `labels`, which predictions carry too."""
+    names = [parsed[0] + follow_up.HOURS_SUFFIX for parsed in map(follow_up.parse_label, labels) if parsed]
+    return {name: table.read_numbers(name, {"inf": np.inf}) for name in dict.fromkeys(names) if name in table}
 
 
 def read_scan_ids(table: Table) -> list[str]:
@@ -192,7 +208,7 @@ def _resolve_splits(table: Table, options: SplitOptions, y: np.ndarray) -> tuple
         is_test, folds = _hold_out_value(table, options.outer_column, options.outer_fold, y)
         return _label_splits(np.where(is_test, "test", np.where(folds < 0, "", "train")), folds, options.fold or "0")
     if options.outer_fold is not None:
-        folds = _draw_folds(table, _compute_nested_strata(table, y), excluded=set())
+        folds = draw_folds(table["patient_id"], _compute_nested_strata(table, y))
         is_test = folds == options.outer_fold
         fold = options.fold or str((options.outer_fold + 1) % splits.FOLDS)
         return _label_splits(np.where(is_test, "test", "train"), np.where(is_test, -1, folds), fold)
@@ -205,7 +221,7 @@ def _resolve_splits(table: Table, options: SplitOptions, y: np.ndarray) -> tuple
     with suppress(InputError) if keep_split or options.fold == "none" else nullcontext():  # the column is not needed
         folds = _read_folds(table, split)
     if len(np.unique(folds[folds >= 0])) < 2:
-        folds = _draw_folds(table, _compute_strata(y), excluded=set(compress(table["patient_id"], split == "test")))
+        folds = draw_folds(table["patient_id"], _compute_strata(y), compress(table["patient_id"], split == "test"))
     if keep_split:
         return split, folds
     lowest = folds[folds >= 0].min(initial=splits.FOLDS)
@@ -222,8 +238,8 @@ def _hold_out_value(table: Table, column: str, index: int | None, y: np.ndarray)
     if index is None or not 0 <= index < len(values):
         raise InputError(f"--outer-column {column} needs an --outer-fold in 0..{len(values) - 1}")
     is_test = encode_ids(table[column]) == index
-    test_patients = set(compress(table["patient_id"], is_test))
-    return is_test, _draw_folds(table, _compute_nested_strata(table, y), excluded=test_patients)
+    test_patients = compress(table["patient_id"], is_test)
+    return is_test, draw_folds(table["patient_id"], _compute_nested_strata(table, y), test_patients)
 
 
 def _read_folds(table: Table, split: np.ndarray) -> np.ndarray:
@@ -241,10 +257,10 @@ def _read_folds(table: Table, split: np.ndarray) -> np.ndarray:
     return np.array([int(patient_folds.get(patient, -1)) for patient in table["patient_id"]])
 
 
-def _draw_folds(table: Table, strata: np.ndarray, excluded: set[str]) -> np.ndarray:
+def draw_folds(patient_ids: Sequence[str], strata: np.ndarray, excluded: Iterable[str] = ()) -> np.ndarray:
     """Return each scan's fold, of five that are stratified by patient. The `excluded` patients get -1."""
     given = dict.fromkeys(excluded, "test") | NO_TEST_SPLIT
-    _, folds = splits.assign_stratified(table["patient_id"], strata, given, seed=0)
+    _, folds = splits.assign_stratified(patient_ids, strata, given, seed=0)
     return np.array([int(fold or -1) for fold in folds])
 
 
@@ -287,9 +303,12 @@ def check_clinical_names(table: Table, names: Sequence[str], labels: Sequence[st
     events = _list_events(table)
     suffixes = ["", follow_up.HOURS_SUFFIX, *(f"_{window}" for window in WINDOWS)]
     outcomes = [event + suffix for event in events for suffix in suffixes]
-    reserved = Table(table.path, {name: [] for name in [*labels, *FINDINGS, *RESERVED_COLUMNS, *outcomes]})
+    reserved = Table(table.path, {name: [] for name in [*labels, *RESERVED_COLUMNS, *outcomes]})
     stems = "|".join([OUTCOME_PATTERN, *(re.escape(event) for event in events if event not in ("any", "oxygen"))])
     outcome_name = re.compile(rf"(^|_)({stems})|^(any|oxygen)_(\d+h|ever|time|date|offset)")
     for name in names:
-        if name in reserved or outcome_name.search(to_snake_case(name)):
+        if name in reserved:
             raise InputError(f"'{name}' is a label, outcome or id column, and cannot be an input")
+        if outcome_name.search(to_snake_case(name)):
+            hint = "If its value was known at the time of the scan, rename the column"
+            raise InputError(f"'{name}' is named like an outcome, and cannot be an input. {hint}")

@@ -18,7 +18,7 @@ from reporting.analysis import Analysis, Row
 from reporting.runs import RunsByModel
 from reporting.study import Study, get_event
 from reporting.tables import format_event, format_label, format_window
-from utils.run_files import read_json, read_log
+from utils.files import read_json, read_log
 
 CAPTIONS = {  # by file name
     "forest": "AUCs with their 95% confidence intervals. The dashed line is chance.",

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from cohort.splits import FOLDS
 from utils.cli import InputError
-from utils.run_files import read_json
+from utils.files import read_json
 
 
 class FileArgument(NamedTuple):

@@ -1,6 +1,10 @@
+import contextlib
 import csv
 import importlib
 import json
+import multiprocessing
+import os
+import socket
 import sys
 from pathlib import Path
 
@@ -8,7 +12,7 @@ import numpy as np
 import pytest
 import torch
 
-from training.pretrained import load_pretrained
+from pretrained.sources import load_pretrained
 
 ROOT = Path(__file__).parent.parent
 SMALL_RUN_FLAGS = ["--image-size", 32, "--epochs", 1, "--precision", "fp32", "--workers", 0, "--device", "cpu"]
@@ -33,6 +37,40 @@ def build_command(script, *flags, processes=1):
     torchrun = f"-m torch.distributed.run --nproc-per-node {processes} --standalone --local-addr 127.0.0.1".split()
     launcher = torchrun if processes > 1 else []
     return [str(token) for token in (sys.executable, *launcher, ROOT / f"{script}.py", *flags)]
+
+
+@contextlib.contextmanager
+def start_ranks(script, *flags, processes=1):
+    """Yield forked processes that run the script as torchrun's ranks would, without importing torch again.
+
+    `{rank}` in a flag is replaced. Processes that are still running on exit are killed.
+    """
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        port = listener.getsockname()[1]
+
+    def run_rank(rank):
+        if processes > 1:
+            variables = dict(
+                RANK=rank, LOCAL_RANK=rank, WORLD_SIZE=processes, MASTER_ADDR="127.0.0.1", MASTER_PORT=port
+            )
+            os.environ |= {name: str(value) for name, value in variables.items()}
+        run_script(script, *(str(flag).replace("{rank}", str(rank)) for flag in flags))
+
+    ranks = [multiprocessing.get_context("fork").Process(target=run_rank, args=[rank]) for rank in range(processes)]
+    try:
+        for process in ranks:
+            process.start()
+        yield ranks
+    finally:
+        for process in ranks:
+            process.kill()
+            process.join()
+
+
+def run_ranks(script, *flags, processes=2):
+    """Return the exit status of each rank."""
+    with start_ranks(script, *flags, processes=processes) as ranks:
+        return [process.join(200) or process.exitcode for process in ranks]
 
 
 def load_encoder(source, *arguments, **options):

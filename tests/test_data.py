@@ -15,7 +15,7 @@ from PIL import Image
 import data
 from cohort.image_files import find_images, is_radiograph
 from data import DataError, Sequences, read_image
-from training.image_cache import CachedImages
+from imaging.cache import CachedImages
 
 GREY = make_pixels()
 GREY_12_BIT = GREY.astype(np.uint16) * 16  # 12 bits in 16
@@ -206,7 +206,7 @@ LARGE_FILES = {
 }
 DECODE_WITH_LITTLE_MEMORY = """
 import os, resource, sys, gdcm, pydicom
-from training.decoding import decode_images
+from imaging.decoding import decode_images
 size = int(open("/proc/self/statm").read().split()[0]) * os.sysconf("SC_PAGE_SIZE")
 resource.setrlimit(resource.RLIMIT_AS, (size + 30_000_000,) * 2)
 for path in sys.argv[1:]:

@@ -11,7 +11,7 @@ from fixtures.generate import build_argv
 from helpers import ROOT, compute_max_score_difference, get_error_message, read_log, read_rows, run_script
 
 import models
-from training.image_cache import compute_file_key
+from imaging.cache import compute_file_key
 
 EXACT = ["--precision", "fp32", "--device", "cpu", "--workers", 0]
 

@@ -27,8 +27,8 @@ import moco_pretrain
 import models
 import train_mip
 from models import Encoder
-from training import arguments, finetuning, probe, runtime, training_pass
-from training.pretrained import Pretrained
+from pretrained.sources import Pretrained
+from training import acceleration, config, distributed, probe
 
 pytestmark = pytest.mark.usefixtures("tiny_resnet")
 
@@ -145,6 +145,7 @@ def test_mip_bounds_images_per_pass(precision, max_images, tiny_densenet, small_
         return encode_images(encoder, images)
 
     monkeypatch.setattr(Encoder, "encode_images", record_batch_size)
+    monkeypatch.setattr(acceleration, "CPU_PIXELS_PER_SEQUENCE", 32**2)
     flags = ["--precision", precision, "--batch-size", 8, "--batching", "sequences"]
     run_script("train_mip", "--data", small_manifest, *SMALL_RUN_FLAGS, *flags, "--out", tmp_path / "run")
     assert max_images / 2 < max(batch_sizes) <= max_images
@@ -152,9 +153,8 @@ def test_mip_bounds_images_per_pass(precision, max_images, tiny_densenet, small_
 
 def resolve_flags(script, flags, out):
     args = script.parse_args(["--data", "m.csv", "--out", str(out), *flags.split()])
-    encoder = types.SimpleNamespace(arch="densenet121", arch_name="densenet121")
-    finetuning.resolve_flags(args, script.select_defaults, Pretrained(encoder, "file"))
-    return vars(args)
+    encoder = types.SimpleNamespace(arch="densenet121", arch_name="densenet121", input_size=224)
+    return script.resolve_flags(args, Pretrained(encoder, "file"))._asdict()
 
 
 @pytest.mark.parametrize(
@@ -176,8 +176,8 @@ def test_paper_recipe_has_the_papers_settings(script, flags, expected, tmp_path)
 def select_moco_defaults(init, recipe, image_count):
     args = moco_pretrain.parse_args(["--data", "m.csv", "--out", "run", "--init", init, "--recipe", recipe])
     encoder, device = models.Encoder(arch="resnet18"), torch.device("cuda")
-    arguments.fill_missing_flags(args, moco_pretrain.select_defaults(args, encoder, image_count, device, 8))
-    return vars(args)
+    defaults = moco_pretrain.select_defaults(args, encoder, image_count, device, 8)
+    return config.resolve_flags(args, encoder, defaults)._asdict()
 
 
 @pytest.mark.parametrize("init, expected", [("imagenet", (2, 0.03)), ("scratch", (0, 0.01))])
@@ -229,12 +229,14 @@ def test_synchronised_batchnorm_gets_equal_and_bounded_parts_on_all_ranks(
         return encode_images(encoder, images)
 
     monkeypatch.setattr(Encoder, "encode_images", record_batch_size)
-    monkeypatch.setattr(training_pass, "has_sync_batchnorm", lambda _: True)
+    monkeypatch.setattr(acceleration, "CPU_PIXELS_PER_SEQUENCE", 32**2)
+    monkeypatch.setattr(torch.nn.SyncBatchNorm, "convert_sync_batchnorm", lambda model: model)
     monkeypatch.setattr(train_mip, "DistributedDataParallel", lambda model, **_: model)
     table = write_rows(tmp_path / "m.csv", read_rows(small_manifest)[::-1])  # the first scan has a long history
     for rank in batch_sizes:
-        ranks = dict(get_rank=lambda rank=rank: rank, get_world_size=lambda: world_size)
-        monkeypatch.setattr(train_mip, "runtime", types.SimpleNamespace(**vars(runtime) | ranks))
+        mocks = dict(get_rank=lambda rank=rank: rank, get_world_size=lambda: world_size)
+        mocks["needs_sync_batchnorm"] = lambda *_: True
+        monkeypatch.setattr(train_mip, "distributed", types.SimpleNamespace(**vars(distributed) | mocks))
         flags = ["--batch-size", batch_size, "--batching", "sequences", "--out", tmp_path / f"rank-{rank}"]
         run_script("train_mip", "--data", table, *SMALL_RUN_FLAGS, *flags)
     first, last = batch_sizes.values()

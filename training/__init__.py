@@ -1,1 +1,1 @@
-"""The training scripts and predict.py call this package for devices, data, checkpoints and leakage checks."""
+"""The training scripts call this package for their flags, data, run directory and validation."""

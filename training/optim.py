@@ -28,28 +28,27 @@ def set_lr(optimizer: torch.optim.Optimizer, lr: float, epoch: float, epochs: in
 class EarlyStopping:
     """This tracks the weights that become model.pt. `keep_epoch` is best, last or a number.
 
-    Without a validation loss, best is last.
+    Without a validation loss, best is last. A later epoch replaces epoch 0 only if its loss is lower by the fraction
+    `min_gain`; a smaller gain still counts as an improvement, so training goes on.
     """
 
-    def __init__(self, keep_epoch: str | int) -> None:
+    def __init__(self, keep_epoch: str | int, max_epochs_without_improvement: int, min_gain: float = 0) -> None:
         self.keep_epoch = keep_epoch
-        self.max_epochs_without_improvement = 10
-        self.min_gain = 0.0  # the fraction by which a loss must be lower to replace epoch 0
-        self.lowest_loss, self.lowest_loss_epoch = math.inf, 0  # decide when to stop
-        self.best_loss, self.best_epoch = math.inf, 0  # the same, with `min_gain`
+        self.max_epochs_without_improvement = max_epochs_without_improvement
+        self.min_gain = min_gain
+        self.lowest_loss = self.loss_to_beat = math.inf
+        self.lowest_loss_epoch = self.best_epoch = 0
         self.best_weights: dict[str, Tensor] = {}  # empty while the latest epoch is the one to keep
 
-    def set_min_improvement(self, val_patient_count: int) -> None:
-        """A residual on a solved classifier overfits within a few epochs, and can lower the loss by chance."""
-        self.max_epochs_without_improvement = 2
-        self.min_gain = 0.3 / math.sqrt(max(1, val_patient_count))
-
     def update_best_weights(self, epoch: int, val_loss: float | None, weights: dict[str, Tensor]) -> None:
-        loss = val_loss if self.keep_epoch == "best" and val_loss is not None else math.inf
-        if loss < self.lowest_loss:
-            self.lowest_loss, self.lowest_loss_epoch = loss, epoch
-        if loss < self.best_loss or self.keep_epoch == epoch == 0:
-            self.best_loss, self.best_epoch = loss * (1 - self.min_gain) if epoch == 0 else loss, epoch
+        if self.keep_epoch != "best" or val_loss is None:
+            return
+        if val_loss < self.lowest_loss:
+            self.lowest_loss = val_loss
+            self.lowest_loss_epoch = epoch
+        if val_loss < self.loss_to_beat:
+            self.loss_to_beat = val_loss * (1 - self.min_gain) if epoch == 0 else val_loss
+            self.best_epoch = epoch
             self.best_weights = {name: value.to("cpu", copy=True) for name, value in weights.items()}
 
     def should_stop_training(self, epoch: int) -> bool:
@@ -64,8 +63,10 @@ class EarlyStopping:
 
     def state_dict(self) -> dict[str, Any]:
         lowest = [self.lowest_loss, self.lowest_loss_epoch]
-        return {"epoch": self.best_epoch, "loss": self.best_loss, "weights": self.best_weights, "lowest": lowest}
+        return {"epoch": self.best_epoch, "loss": self.loss_to_beat, "weights": self.best_weights, "lowest": lowest}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.best_epoch, self.best_loss, self.best_weights = state["epoch"], state["loss"], state["weights"]
-        self.lowest_loss, self.lowest_loss_epoch = state.get("lowest", [self.best_loss, self.best_epoch])
+        self.best_epoch = state["epoch"]
+        self.best_weights = state["weights"]
+        self.loss_to_beat = state["loss"]
+        self.lowest_loss, self.lowest_loss_epoch = state.get("lowest", [self.loss_to_beat, self.best_epoch])

@@ -11,15 +11,17 @@ from torch import nn
 import augment
 import metrics
 from cohort import manifest
+from imaging.cache import CachedImages, ImageReader
+from inference import features
 from models import Encoder
-from training import features
-from training.image_cache import CachedImages, ImageReader
-from training.training_pass import preserve_buffers
+from training.acceleration import preserve_buffers
+from training.dataset import load_images
 from utils.cli import InputError
 from utils.tables import Table
 
 PROBE_TRAIN_SCANS, PROBE_VAL_SCANS = 2000, 1000
 MIN_IMAGES_FOR_COLLAPSE = 2000
+FIRST_COLLAPSE_CHECK = 3  # the first epoch after which a collapse is not transient
 
 
 class LinearProbe(NamedTuple):
@@ -29,11 +31,11 @@ class LinearProbe(NamedTuple):
     y: np.ndarray
     train_count: int
 
-    def compute_auc(self, encoder: Encoder, precision: torch.dtype) -> float | None:
+    def compute_auc(self, encoder: Encoder) -> float | None:
         from sklearn.linear_model import Ridge  # slow to import
         from sklearn.preprocessing import StandardScaler
 
-        h = features.encode_cached_images(encoder, self.images, np.arange(len(self.y)), precision)
+        h = features.encode_cached_images(encoder, self.images, np.arange(len(self.y)))
         if not np.isfinite(h).all():
             return None
         h_train, h_val = np.split(h.astype(np.float64), [self.train_count])
@@ -74,12 +76,13 @@ def build_probe(manifests: Sequence[tuple[Table, np.ndarray]], reader: ImageRead
         labels = manifest.get_label_names(table, task)
         if not labels or "split" not in table:
             continue
-        split, paths = manifest.read_split(table), table.read_paths()
+        split = manifest.read_split(table)
+        paths = table.read_paths()
         rows = np.random.default_rng(0).permutation(np.flatnonzero(mask & manifest.get_task_mask(table, task)))
         train_rows = rows[split[rows] == "train"][:PROBE_TRAIN_SCANS]
         val_rows = rows[split[rows] == "val"][:PROBE_VAL_SCANS]
         if min(len(train_rows), len(val_rows)) >= 2:
             rows = np.concatenate([train_rows, val_rows])
-            images = reader.load_images([paths[i] for i in rows])
+            images, _, _ = load_images(reader, [paths[i] for i in rows])
             return LinearProbe(images, manifest.read_labels(table, labels, task)[rows], len(train_rows))
     return None

@@ -1,162 +1,186 @@
-"""Solve the L2 logistic regression that a classifier starts from, with its penalty chosen by cross-validation.
+"""Solve for the linear classifier that minimises the model's own loss, with an L2 penalty chosen by cross-validation.
 
-All labels and all folds are one L-BFGS problem. It is solved in the principal axes of the inputs, scaled by their
+All labels and all folds are one L-BFGS problem. It is solved in the principal axes of the features, scaled by their
 curvature, where a few steps converge.
 """
 
+import math
 from typing import NamedTuple
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
-from models import HazardHead, LinearHead, convert_hazard_to_logit
+from models import HazardHead, RiskModel
+from training import distributed
+from training.dataset import LabelledDataset
+from training.validation import Evaluator
+from utils import devices
+from utils.cli import InputError
 
 PENALTIES = np.geomspace(1e6, 1e-1, 15)  # on standardised features, strongest first; scikit-learn's C is the inverse
 DEFAULT_PENALTY = 1e3  # where there are too few patients to cross-validate
 CLINICAL_PENALTY = 5.0  # a few columns, which must not be shrunk like a thousand features
-BIAS_PENALTY = 0.01  # keeps the solution finite for a label with one class
+BIAS_PENALTY = 0.01  # keeps the solution finite in a fold with one class
+MIN_NONZERO_SCANS = 10  # a feature that is zero in all but fewer training scans has no reliable scale
+MIN_HELD_OUT_SCANS = 4000  # so many choose the penalty well enough, and further folds would only take time
 
 
-class RegressionInputs(NamedTuple):
-    """For N scans, logits = offset + features @ feature weights + clinical @ clinical weights + bias."""
+class Problem(NamedTuple):
+    """For N scans, logits = offset + x @ coefficients. The last columns of x have the `fixed_penalties`."""
 
-    features: Tensor  # [N, width], standardised
-    clinical: Tensor  # [N, inputs], standardised
+    model: RiskModel  # for its loss
+    x: Tensor  # [N, inputs]: the features, the clinical inputs and a constant
+    fixed_penalties: Tensor
     offset: Tensor  # [N, labels]: the logits of the classifier that the solution is shrunk toward
-    targets: Tensor  # [N, labels], NaN where unknown
-    weights: Tensor  # [N, labels]
-    is_same_event: Tensor  # [labels, labels]; the windows of one event share a penalty
-    base_hazard: Tensor | None = None  # [N, labels], to which the hazard of each logit is added
+    y: Tensor  # [N, labels], NaN where unknown
+    weights: Tensor  # [N, labels], zero for a label that is not to be fitted
 
-    def select_labels(self, mask: Tensor) -> "RegressionInputs":
-        columns = (values[:, mask] for values in (self.offset, self.targets, self.weights, self.is_same_event[mask]))
-        return RegressionInputs(self.features, self.clinical, *columns)
-
-
-class Solution(NamedTuple):
-    """A solution has one classifier for each of F folds."""
-
-    feature_weight: Tensor  # [F, width, labels]
-    clinical_weight: Tensor  # [F, inputs, labels]
-    bias: Tensor  # [F, 1, labels]
+    def compute_loss(self, coefficients: Tensor, weights: Tensor) -> Tensor:
+        """Return the summed loss of F classifiers [F, inputs, labels], under `weights` [F, N, labels]."""
+        logits = self.offset + torch.einsum("nd,fdl->fnl", self.x, coefficients)
+        y = self.y.repeat(len(coefficients), 1)
+        return self.model.compute_loss(logits.flatten(0, 1), y, 1, weights.flatten(0, 1))
 
 
-def solve_regression(
-    head: LinearHead, inputs: RegressionInputs, is_train: Tensor, is_held_out: Tensor
-) -> tuple[Solution, Tensor]:
-    """Fit the rows `is_train` [N] for `head`, and return each label's penalty too. This overwrites the features.
+@torch.no_grad()
+def fit_classifier(evaluator: Evaluator, with_features: bool, is_encoder_fitted: bool = False) -> None:
+    """Add to the classifier a regression on the clinical values and, `with_features`, on the final image."""
+    model, dataset = evaluator.model, evaluator.dataset
+    rows, is_held_out = _select_folds(dataset, with_features, is_encoder_fitted)
+    train_count = len(dataset.train_rows)  # they come first
+    h = evaluator.compute_features(rows) if with_features else np.empty((len(rows), 0), np.float32)
+    arrays = [h, dataset.scans.clinical[rows], dataset.scans.y[rows], dataset.weights[rows], is_held_out]
+    features, clinical, y, weights, held_out_mask = devices.move_to_device(arrays, model.encoder.device)
+    clinical = model.head.encode_clinical(clinical)
+    feature_mean, feature_std = compute_feature_statistics(features[:train_count])
+    clinical_mean = clinical[:train_count].mean(0)
+    clinical_std = (clinical[:train_count] - clinical_mean).square().mean(0).sqrt().clamp(min=0.1)  # for rare blanks
+    features = features.sub_(feature_mean).div_(feature_std)
+    axes = _compute_principal_axes(features)
+    x = torch.cat([features @ axes, (clinical - clinical_mean) / clinical_std, torch.ones_like(y[:, :1])], 1)
 
-    The penalty is that of least loss on the rows `is_held_out` [F, N], each scored by a fit that excludes its fold.
-    """
-    axes, variances = _compute_principal_axes(inputs.features)
-    for block in inputs.features.split(1024):  # in place, since the features may take gigabytes
-        block[:, : axes.shape[1]] = block @ axes
-    inputs = inputs._replace(features=inputs.features[:, : axes.shape[1]])
-    label_count, widths = inputs.targets.shape[1], (axes.shape[1], inputs.clinical.shape[1], 1)
-    solution = Solution(*(axes.new_zeros(1, width, label_count) for width in widths))
-    penalty = axes.new_zeros(label_count)
+    linear = model.head.linear
+    has_weights = linear.weight.any() or model.get_image_weight().any()
+    offset = evaluator.compute_logits(rows).float() if has_weights else linear.bias.expand_as(y).clone()
+    fixed_penalties = x.new_tensor([CLINICAL_PENALTY] * clinical.shape[1] + [BIAS_PENALTY])
+    problem = Problem(model, x, fixed_penalties, offset, y, weights.double())
+    is_train = torch.arange(len(rows), device=x.device) < train_count
+    coefficients, penalty = solve_problem(problem, is_train, held_out_mask)
 
-    def fit_labels(mask: Tensor, base_hazard: Tensor | None = None) -> None:
-        part = inputs.select_labels(mask)._replace(base_hazard=base_hazard)
-        penalty[mask] = _select_penalty(part, variances, is_train & ~is_held_out, is_held_out)
-        fitted = _minimize_loss(part, variances, is_train[None], penalty[mask], tolerance=1e-3)
-        for values, fitted_values in zip(solution, fitted, strict=True):
-            values[..., mask] = fitted_values
-
-    # The hazard of `any` includes a maximum over its events, which is not smooth. With those events fixed, it is.
-    is_composite = (head.is_same_event & head.implies_any.any(1)).any(1) & isinstance(head, HazardHead)
-    fit_labels(~is_composite)
-    if isinstance(head, HazardHead) and is_composite.any():
-        event_logits = _compute_logits(inputs, solution)[0].masked_fill(is_composite, -torch.inf)
-        fit_labels(is_composite, head.compute_window_hazard(event_logits)[:, is_composite])
-    return solution._replace(feature_weight=axes @ solution.feature_weight), penalty
+    # Fold the rotation and the standardisation into the weights.
+    feature_weight = (axes @ coefficients[: axes.shape[1]]).T / feature_std
+    clinical_weight = coefficients[axes.shape[1] : -1].T / clinical_std
+    linear.bias.add_(coefficients[-1] - feature_weight @ feature_mean - clinical_weight @ clinical_mean)
+    linear.weight[:, linear.in_features - len(clinical_mean) :] += clinical_weight
+    if with_features:
+        model.get_image_weight().add_(feature_weight)
+        if (evaluator.compute_logits(rows[:16]) - (offset + x @ coefficients)[:16]).abs().max() > 0.05:
+            raise InputError(
+                "the model is not linear in its features, so it cannot be solved; pass --initialization zero"
+            )
+        penalties = "/".join(f"{value:.2g}" for value in penalty.unique().tolist())
+        print(f"Solved the regression on frozen features, with L2 penalty {penalties}")
+    distributed.wait_for_ranks()
 
 
-def _compute_principal_axes(x: Tensor) -> tuple[Tensor, Tensor]:
-    """Return orthonormal axes [width, rank], and the sum of squares along each. An SVD would be slower."""
+def _select_folds(
+    dataset: LabelledDataset, with_features: bool, is_encoder_fitted: bool
+) -> tuple[np.ndarray, np.ndarray]:
+    """Return the rows to use, and the masks [F, rows] of those on which the penalty is chosen."""
+    rows = dataset.train_rows
+    if is_encoder_fitted and len(dataset.val_rows):  # cross-validation would score features fitted to those labels
+        rows = np.concatenate([rows, dataset.val_rows])
+        return rows, dataset.split[None, rows] == "val"
+    folds = np.unique(dataset.scans.folds[rows])
+    fold_count = math.ceil(len(folds) * MIN_HELD_OUT_SCANS / len(rows)) if with_features and len(folds) > 1 else 0
+    return rows, folds[:fold_count, None] == dataset.scans.folds[rows]
+
+
+def compute_feature_statistics(h: Tensor) -> tuple[Tensor, Tensor]:
+    """Return each feature's mean and standard deviation. A huge one standardises an unusable feature to zero."""
+    mean = h.mean(0)
+    std = (h - mean).square_().mean(0).sqrt()
+    is_usable = (std > 1e-5 * mean.abs()) & (h.count_nonzero(0) >= min(MIN_NONZERO_SCANS, len(h) / 2))
+    return mean, std.where(is_usable, 1e30)
+
+
+def _compute_principal_axes(x: Tensor) -> Tensor:
+    """Return orthonormal axes [width, rank]. An SVD would be slower."""
     is_wide = len(x) < x.shape[1]
     gram = (x @ x.T if is_wide else x.T @ x).double()  # in fp32, unusable features can stop it from converging
     variances, vectors = (values.float() for values in torch.linalg.eigh(gram))
     is_kept = variances > 1e-6 * variances[-1:]
-    variances, vectors = variances[is_kept], vectors[:, is_kept]
-    return x.T @ vectors / variances.sqrt() if is_wide else vectors, variances
+    return x.T @ vectors[:, is_kept] / variances[is_kept].sqrt() if is_wide else vectors[:, is_kept]
 
 
-def _select_penalty(inputs: RegressionInputs, variances: Tensor, is_train: Tensor, is_held_out: Tensor) -> Tensor:
+def solve_problem(problem: Problem, is_train: Tensor, is_held_out: Tensor) -> tuple[Tensor, Tensor]:
+    """Fit the rows `is_train` [N], and return the coefficients [inputs, labels] and each label's penalty.
+
+    The penalty is that of least loss on the rows `is_held_out` [F, N], each scored by a fit that excludes its fold.
+    """
+    head = problem.model.head
+    coefficients = problem.x.new_zeros(problem.x.shape[1], problem.y.shape[1])
+    penalty = torch.zeros_like(coefficients[0])
+    # The hazard of `any` includes a maximum over its events, which is not smooth. With those events fixed, it is.
+    is_composite = (head.is_same_event & head.implies_any.any(1)).any(1) & isinstance(head, HazardHead)
+    for mask in filter(Tensor.any, [~is_composite, is_composite]):
+        part = problem._replace(offset=problem.offset + problem.x @ coefficients, weights=problem.weights * mask)
+        part_penalty = _select_penalty(part, is_train & ~is_held_out, is_held_out)
+        coefficients += _minimize_loss(part, is_train[None], part_penalty, tolerance=1e-3)[0]
+        penalty[mask] = part_penalty[mask]
+    return coefficients, penalty
+
+
+def _select_penalty(problem: Problem, is_train: Tensor, is_held_out: Tensor) -> Tensor:
     """Weaken each event's penalty until its held-out loss has clearly risen. Its windows share one penalty."""
-    best_penalty = torch.full_like(inputs.targets[0], DEFAULT_PENALTY)
-    best_loss, penalty = torch.full_like(best_penalty, torch.inf), best_penalty.clone()
-    is_searching, solution = torch.full_like(best_penalty, len(is_held_out) > 0, dtype=torch.bool), None
-    held_out_weights = _mask_weights(inputs, is_held_out)
+    events, event_indices = problem.model.head.is_same_event.unique(dim=0, return_inverse=True)
+    best_penalty = torch.full_like(problem.y[0], DEFAULT_PENALTY)
+    best_loss = torch.full_like(best_penalty, torch.inf)
+    penalty = best_penalty.clone()
+    is_searching = problem.weights.any(0) & (len(is_held_out) > 0)
+    held_out_weights = problem.weights * is_held_out[..., None]
+    solution = None
     for value in PENALTIES.tolist():
         if not is_searching.any():
             break
         penalty[is_searching] = value
-        solution = _minimize_loss(inputs, variances, is_train, penalty, tolerance=3e-2, start=solution)
-        loss = _compute_label_losses(inputs, solution, held_out_weights) @ inputs.is_same_event.float()
+        solution = _minimize_loss(problem, is_train, penalty, tolerance=3e-2, start=solution)
+        event_losses = [problem.compute_loss(solution, held_out_weights * event) for event in events]
+        loss = torch.stack(event_losses).float()[event_indices]
         is_better = is_searching & (loss < best_loss - 0.01)
-        best_penalty[is_better], best_loss[is_better] = value, loss[is_better]
+        best_penalty[is_better] = value
+        best_loss[is_better] = loss[is_better]
         is_searching &= is_better | (value > DEFAULT_PENALTY) & (loss < best_loss + 1)
     return best_penalty
 
 
-def _compute_logits(inputs: RegressionInputs, solution: Solution) -> Tensor:
-    logits = inputs.offset + solution.bias + inputs.clinical @ solution.clinical_weight
-    return logits + torch.einsum("nd,fdl->fnl", inputs.features, solution.feature_weight)
-
-
-def _compute_label_losses(inputs: RegressionInputs, solution: Solution, weights: Tensor) -> Tensor:
-    """Return the loss of each label, summed over all folds with the `weights` [F, N, labels]."""
-    logits = _compute_logits(inputs, solution)
-    if inputs.base_hazard is not None:
-        logits = convert_hazard_to_logit(F.softplus(logits) + inputs.base_hazard)
-    targets = inputs.targets.nan_to_num(0).expand_as(logits)
-    return F.binary_cross_entropy_with_logits(logits, targets, weights, reduction="none").flatten(0, 1).sum(0)
-
-
-def _mask_weights(inputs: RegressionInputs, mask: Tensor) -> Tensor:
-    return inputs.weights * (mask[..., None] & ~inputs.targets.isnan())
-
-
 @torch.enable_grad()
 def _minimize_loss(
-    inputs: RegressionInputs,
-    variances: Tensor,
-    is_train: Tensor,
-    penalty: Tensor,
-    tolerance: float,
-    start: Solution | None = None,
-) -> Solution:
+    problem: Problem, is_train: Tensor, penalty: Tensor, tolerance: float, start: Tensor | None = None
+) -> Tensor:
     """Fit each row of `is_train` [F, N], until no entry of the scaled gradient exceeds `tolerance`."""
-    targets, weights = inputs.targets, _mask_weights(inputs, is_train)
-    rate = (targets.nansum(0) + 0.5) / (targets.isfinite().sum(0) + 1)
-    curvature = rate * (1 - rate) * targets.isfinite().float().mean(0).clamp(min=1e-6)  # of one scan's loss
-    scales = [
-        (curvature * variances[:, None] + penalty).rsqrt(),
-        (curvature * inputs.clinical.square().sum(0)[:, None] + CLINICAL_PENALTY).rsqrt(),
-        (curvature * len(targets) + BIAS_PENALTY).rsqrt()[None],
-    ]
-    start = start or Solution(*(scale.new_zeros(len(is_train), *scale.shape) for scale in scales))
-    parameters = [(value / scale).requires_grad_() for value, scale in zip(start, scales, strict=True)]
-    optimizer = torch.optim.LBFGS(
-        parameters, max_iter=500, tolerance_grad=tolerance, history_size=10, line_search_fn="strong_wolfe"
+    feature_count = problem.x.shape[1] - len(problem.fixed_penalties)
+    penalties = torch.cat(
+        [penalty.expand(feature_count, -1), problem.fixed_penalties[:, None].expand(-1, len(penalty))]
     )
-
-    def get_solution() -> Solution:
-        return Solution(*(parameter * scale for parameter, scale in zip(parameters, scales, strict=True)))
+    targets = problem.model.head.get_targets(problem.y)
+    rate = (targets.nansum(0) + 0.5) / (targets.isfinite().sum(0) + 1)
+    curvature = rate * (1 - rate) * targets.isfinite().float().mean(0).clamp(min=1e-6)  # of one scan's cross entropy
+    scale = (curvature * problem.x.norm(dim=0)[:, None] ** 2 + penalties).rsqrt()
+    parameter = (scale.new_zeros(len(is_train), *scale.shape) if start is None else start / scale).requires_grad_()
+    scale *= problem.weights.any(0)  # the other labels stay at their offset
+    weights = problem.weights * is_train[..., None]
+    optimizer = torch.optim.LBFGS(
+        [parameter], max_iter=500, tolerance_grad=tolerance, history_size=10, line_search_fn="strong_wolfe"
+    )
 
     def compute_objective() -> Tensor:
         optimizer.zero_grad()
-        solution = get_solution()
-        objective = _compute_label_losses(inputs, solution, weights).double().sum()
-        objective = objective + (penalty * solution.feature_weight.square()).double().sum() / 2
-        objective = objective + CLINICAL_PENALTY * solution.clinical_weight.square().sum() / 2
-        objective = objective + BIAS_PENALTY * solution.bias.square().sum() / 2
-        objective.backward()
+        coefficients = parameter * scale
+        objective = problem.compute_loss(coefficients, weights) + (penalties * coefficients**2).double().sum() / 2
+        objective.backward(inputs=parameter)
         return objective
 
     optimizer.step(compute_objective)
-    with torch.no_grad():
-        return get_solution()
+    return parameter.detach() * scale

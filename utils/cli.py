@@ -10,7 +10,7 @@ import sys
 from collections.abc import Callable
 from types import ModuleType
 
-VERSION = "0.4.0"
+VERSION = "0.5.0"
 
 
 class InputError(ValueError):
@@ -37,7 +37,8 @@ class Range:
     """This argparse type accepts a finite int or float in `low`..`high`."""
 
     def __init__(self, number_type: Callable[[str], float], low: float, high: float = math.inf) -> None:
-        self.number_type, self.low, self.high = number_type, low, high
+        self.number_type = number_type
+        self.low, self.high = low, high
         self.__name__ = number_type.__name__  # argparse prints it for text that is not a number
 
     def __call__(self, text: str) -> float:
@@ -68,7 +69,7 @@ def handle_errors(main: Callable[..., None]) -> Callable[..., None]:
     @functools.wraps(main)
     def wrapper(*arguments: object) -> None:
         if isinstance(sys.stdout, io.TextIOWrapper):  # an unencodable character must not abort the run
-            sys.stdout.reconfigure(errors="backslashreplace")
+            sys.stdout.reconfigure(errors="backslashreplace", line_buffering=True)
         _freeze_imported_objects()
         try:
             main(*arguments)

@@ -1,18 +1,21 @@
-"""Write files atomically, and replace or delete only the files that this project wrote."""
+"""Write files atomically, lock them, and replace or delete only the files that this project wrote."""
 
-import fcntl
 import hashlib
 import json
 import os
-import shutil
+import sys
+import tempfile
 from collections.abc import Iterable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
 from typing import IO, Any
 
+import filelock
+import numpy as np
+
 from utils.cli import InputError
 
-PARTIAL_PATTERN = "." + "[0-9a-f]" * 16 + ".partial"
+PARTIAL_PATTERN = "." + "[0-9a-f]" * 16 + ".partial"  # what a killed write leaves
 
 
 @contextmanager
@@ -21,69 +24,50 @@ def open_atomic(path: Path, mode: str = "w") -> Iterator[IO[Any]]:
 
     A symbolic link is followed. A FIFO or a device cannot be replaced, so it is written directly.
     """
-    options: dict[str, Any] = {} if "b" in mode else {"encoding": "utf-8", "newline": "", "errors": "backslashreplace"}
-    try:
-        with _open_replacement(path, mode, options) if _is_replaceable(path) else open(path, mode, **options) as file:
-            yield file
-    except OSError as error:
-        raise InputError(f"cannot write {path}: {error.strerror}") from None
-
-
-def _is_replaceable(path: Path) -> bool:
     if path.is_file() and any(os.path.samestat(path.stat(), os.fstat(descriptor)) for descriptor in (1, 2)):
         raise InputError(f"cannot write {path}: standard output or error is redirected to it; choose another path")
-    return path.is_file() or not path.exists()
-
-
-@contextmanager
-def _open_replacement(path: Path, mode: str, options: dict[str, Any]) -> Iterator[IO[Any]]:
+    options: dict[str, Any] = {} if "b" in mode else {"encoding": "utf-8", "newline": "", "errors": "backslashreplace"}
     target = Path(os.path.realpath(path))
-    target.parent.mkdir(parents=True, exist_ok=True)
-    with create_staging_directory(target.parent) as staging:
-        with open(staging / "file", mode, **options) as file:
+    partial = target.parent / f".{os.urandom(8).hex()}.partial"
+    try:
+        if path.exists() and not path.is_file():
+            with open(path, mode, **options) as file:
+                yield file
+            return
+        target.parent.mkdir(parents=True, exist_ok=True)
+        with open(partial, mode, **options) as file:
             yield file
             file.flush()
             os.fsync(file.fileno())
-        (staging / "file").replace(target)
+        partial.replace(target)
+    except OSError as error:
+        raise InputError(f"cannot write {path}: {error.strerror}") from None
+    finally:
+        if os.path.exists(partial):
+            partial.unlink()
 
 
 @contextmanager
-def create_staging_directory(parent: Path) -> Iterator[Path]:
-    """Yield a temporary directory in `parent`, after removing those that killed processes left there.
-
-    A live process holds a lock on its directory, which gets its final name only then.
-    """
-    _remove_abandoned_partials(parent)
-    new_directory = parent / f".{os.urandom(8).hex()}"
-    new_directory.mkdir()
-    with _try_lock(new_directory):
-        staging = new_directory.rename(f"{new_directory}.partial")
-        try:
-            yield staging
-        finally:
-            shutil.rmtree(staging, ignore_errors=True)
-
-
-def _remove_abandoned_partials(directory: Path) -> None:
-    for path in directory.glob(PARTIAL_PATTERN):
-        with suppress(OSError), _try_lock(path) as is_abandoned:
-            if is_abandoned and path.is_dir():
-                shutil.rmtree(path)
-            elif is_abandoned:
-                path.unlink()
-
-
-@contextmanager
-def _try_lock(path: Path) -> Iterator[bool]:
-    """Yield whether the lock was acquired. A file system without locks never grants one."""
-    with ExitStack() as cleanup:
-        is_acquired = False
-        with suppress(OSError):
-            descriptor = os.open(path, os.O_RDONLY)
-            cleanup.callback(os.close, descriptor)
-            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            is_acquired = True
-        yield is_acquired
+def hold_lock(file: Path, should_wait: bool) -> Iterator[None]:
+    """Lock `file`. A job that does not wait is its directory's only writer, so it removes the partial files there."""
+    lock = filelock.FileLock(file)
+    hint = f"If no other job is running, delete {file} and run this command again"
+    try:
+        lock.acquire(timeout=3)  # a killed job takes a moment to release it
+    except filelock.Timeout:
+        message = f"another job is writing to {file.parent}. {hint}"
+        if not should_wait:
+            raise InputError(message) from None
+        print(f"Waiting, because {message}", file=sys.stderr)
+        lock.acquire()
+    except OSError as error:
+        raise InputError(f"cannot lock {file}: {error.strerror}. Use a file system that has locks. {hint}") from None
+    try:
+        for partial in filter(Path.is_file, () if should_wait else file.parent.glob(PARTIAL_PATTERN)):
+            partial.unlink()
+        yield
+    finally:
+        lock.release()
 
 
 def write_text(path: Path, text: str) -> None:
@@ -93,6 +77,23 @@ def write_text(path: Path, text: str) -> None:
 
 def write_json(path: Path, value: Any) -> None:
     write_text(path, json.dumps(value, indent=2, default=str) + "\n")
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    """Return the object in `path`, or an empty one if the file is absent."""
+    return _parse_json(path, path.read_bytes()) if path.exists() else {}
+
+
+def read_log(run_directory: Path) -> list[dict[str, Any]]:
+    path = run_directory / "log.jsonl"
+    return [_parse_json(path, line) for line in path.read_bytes().splitlines()] if path.exists() else []
+
+
+def _parse_json(path: Path, content: bytes) -> dict[str, Any]:
+    try:
+        return dict(json.loads(content))
+    except (ValueError, TypeError):
+        raise InputError(f"{path}: invalid JSON; restore it from a backup, or choose another directory") from None
 
 
 def protect_inputs(output: Path, inputs: Iterable[str | Path | None]) -> None:
@@ -105,6 +106,14 @@ def hash_file(path: Path) -> str:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
+def compute_digest(*parts: Any) -> str:
+    """Return a hash of arrays, CPU tensors and plain values."""
+    result = hashlib.sha256()
+    for part in parts:
+        result.update(np.ascontiguousarray(part).data if hasattr(part, "__array__") else ascii(part).encode())
+    return result.hexdigest()[:32]
+
+
 class OutputDirectory:
     """A directory with a record of the files that one `kind` of command wrote there, by name and SHA-256.
 
@@ -112,7 +121,8 @@ class OutputDirectory:
     """
 
     def __init__(self, path: Path, kind: str) -> None:
-        self.path, self.record_path = path, path / f".{kind}-files.json"
+        self.path = path
+        self.record_path = path / f".{kind}-files.json"
 
     def find_own_files(self) -> dict[str, str]:
         """Return the hash of each recorded file that is unchanged, by name."""
@@ -138,7 +148,8 @@ class OutputDirectory:
     def replace_files(self, delete_stale: bool) -> Iterator[Path]:
         """Yield an empty directory, and then move its files here. `delete_stale` deletes the other recorded files."""
         self.path.mkdir(parents=True, exist_ok=True)
-        with create_staging_directory(self.path) as staging:
+        with tempfile.TemporaryDirectory(".partial", ".", self.path) as directory:
+            staging = Path(directory)
             yield staging
             new_files = {path.name: hash_file(path) for path in staging.iterdir()}
             changed_names = [name for name, digest in new_files.items() if not self._has_content(name, digest)]

@@ -14,7 +14,7 @@ def model():
     torch.manual_seed(0)
     resnet = models.Encoder(arch="resnet18")
     resnet.input_size = 256
-    return models.SingleImageModel(gmic.convert_encoder(resnet, 4, keeps_label_layers=False), list("abcd"))
+    return models.SingleImageModel(gmic.convert_encoder(resnet, 4, False, resnet.input_size, 80), list("abcd"))
 
 
 def test_parameter_count_and_output_shapes(model):

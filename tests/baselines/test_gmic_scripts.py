@@ -13,7 +13,7 @@ from helpers import (
 )
 
 import models
-from training.image_cache import get_cache_side
+from imaging.cache import get_cache_side
 
 pytestmark = pytest.mark.usefixtures("tiny_resnet")
 

@@ -8,7 +8,7 @@ from pydicom import Dataset, uid
 
 from cohort.image_files import find_images, read_dicom_table
 from cohort.labels import is_lateral
-from training.image_cache import CachedImages
+from imaging.cache import CachedImages
 from utils.cli import InputError
 
 

@@ -1,6 +1,7 @@
 """Fits under censoring, against the true risk of a simulated cohort."""
 
 import math
+import types
 
 import numpy as np
 import pytest
@@ -8,7 +9,7 @@ import torch
 from helpers import read_rows, read_summary, run_script, write_rows
 from PIL import Image
 
-from models import HazardHead
+import models
 from training import regression
 
 TRUE_RISK = 0.38
@@ -76,21 +77,16 @@ def test_hazard_regression_converges_for_events_and_for_any():
     event_times = 200 * torch.empty(600, 2).exponential_() / (features[:, :2]).exp()
     event_times = torch.cat([event_times, event_times.amin(1, keepdim=True)], 1)
     y = (event_times[..., None] <= hours).flatten(1).float()
-    head = HazardHead(1, [f"{event}_{window}h" for event in ("icu", "mortality", "any") for window in hours.tolist()])
-    inputs = regression.RegressionInputs(
-        features.clone(),
-        features[:, :0],
-        torch.full_like(y, -2),
-        head.get_targets(y),
-        torch.ones_like(y),
-        head.is_same_event,
-    )
+    labels = [f"{event}_{window}h" for event in ("icu", "mortality", "any") for window in hours.tolist()]
+    model = models.SingleImageModel(types.SimpleNamespace(width=1), labels, "hazard")
+    x = torch.cat([features, torch.ones(600, 1)], 1)
+    problem = regression.Problem(model, x, torch.tensor([0.01]), torch.full_like(y, -2), y, torch.ones_like(y).double())
     is_held_out = torch.arange(600) % 3 == torch.arange(3)[:, None]
-    solution, penalty = regression.solve_regression(head, inputs, torch.ones(600, dtype=torch.bool), is_held_out)
+    solution, penalty = regression.solve_problem(problem, torch.ones(600, dtype=torch.bool), is_held_out)
 
-    weight = solution.feature_weight[0].requires_grad_()
+    weight = solution[:-1].requires_grad_()
     for labels in (slice(0, 6), slice(6, 9)):
-        loss = head.compute_losses(features @ weight + solution.bias[0] - 2, y)[:, labels].sum()
+        loss = model.head.compute_losses(features @ weight + solution[-1] - 2, y)[:, labels].sum()
         [gradient] = torch.autograd.grad(loss + (penalty * weight**2).sum() / 2, weight)
         assert (gradient / (penalty + 100).sqrt())[:, labels].abs().max() < 2e-3
     assert weight[0, :3].min() > 0.2 and weight[1, 3:6].min() > 0.2

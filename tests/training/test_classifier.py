@@ -27,9 +27,10 @@ from sklearn.linear_model import LogisticRegression
 from sklearn.metrics import roc_auc_score
 
 import models
-from training.stored_classifier import get_image_weight
 
-OUTCOME_COLUMNS = ["any_96h", "oxygen_24h", "icu", "Days to death", "length_of_stay", "fold", "Effusion"]
+OUTCOME_COLUMNS = ["any_96h", "oxygen_24h", "icu", "Days to death", "length_of_stay", "fold"]
+pytestmark = pytest.mark.usefixtures("tiny_resnet")
+
 CLINICAL_FLAGS = ["--clinical", "temperature", "smoking"]
 
 
@@ -38,6 +39,15 @@ def test_outcomes_are_rejected_as_clinical_inputs(column, manifest, tmp_path):
     table = write_rows(tmp_path / "m.csv", [row | {column: row.get(column, 1)} for row in read_rows(manifest)])
     message = get_error_message(*build_linear_probe_argv(table, tmp_path / "run"), "--clinical", column)
     assert "cannot be an input" in message
+
+
+def test_finding_is_an_input_unless_it_is_a_label_and_an_outcome_like_name_can_be_renamed(manifest, tmp_path):
+    rows = [row | {"emphysema": i % 2, "prior_icu_stay": 0} for i, row in enumerate(read_rows(manifest))]
+    argv = build_linear_probe_argv(write_rows(tmp_path / "m.csv", rows), tmp_path / "run")
+    assert "rename" in get_error_message(*argv, "--clinical", "prior_icu_stay")
+    assert "is a label" in get_error_message(*argv, "--clinical", "emphysema", "--labels", "emphysema")
+    run_script(*argv, "--clinical", "emphysema")
+    assert models.load(tmp_path / "run").clinical_columns[0]["name"] == "emphysema"
 
 
 @pytest.fixture(scope="module")
@@ -284,8 +294,8 @@ def test_shared_labels_keep_their_stored_classifier_beside_a_new_label(script, c
     flags = ["--init", source, "--labels", "was_moved", "sick", *STORED_FLAGS]
     run_script(script, "--data", table, *flags, "--out", tmp_path / "run")
     expected, actual = models.load(source), models.load(tmp_path / "run")
-    assert torch.equal(get_image_weight(actual)[1], get_image_weight(expected)[0])
-    assert actual.head.linear.bias[1] == expected.head.linear.bias[0] and not get_image_weight(actual)[0].any()
+    assert torch.equal(actual.get_image_weight()[1], expected.get_image_weight()[0])
+    assert actual.head.linear.bias[1] == expected.head.linear.bias[0] and not actual.get_image_weight()[0].any()
     summary = read_summary(tmp_path / "run")
     assert (summary["initialization"], summary["stored_labels"], summary["regression_solved"]) == (
         "stored",
@@ -306,7 +316,42 @@ def test_head_is_inherited_and_another_head_is_reported(cohort, tmp_path):
     assert summary["stored_labels"] == [] and "hazard head" in summary["stored_classifier_note"]
 
 
-def test_summary_says_whether_a_multi_image_model_uses_earlier_scans(cohort):
+def test_summary_and_last_line_say_whether_a_multi_image_model_uses_earlier_scans(cohort, capsys):
     for epoch in (0, 1):
         summary = read_summary(train_classifier("train_mip", cohort, f"epoch-{epoch}", "--keep-epoch", epoch))
         assert (summary["uses_history"], summary["trained_epochs"]) == (bool(epoch), epoch)
+        last_line = capsys.readouterr().out.splitlines()[-1]
+        assert f"kept epoch {epoch}" in last_line and ("the transformer is unused" in last_line) == (epoch == 0)
+
+
+@pytest.mark.parametrize("value", [0, 1])
+def test_label_with_one_class_in_training_is_omitted(value, cohort, capsys):
+    table = relabel_cohort(cohort, f"constant-{value}", constant=lambda row, i: value if i % 3 else "")
+    run = train_classifier("finetune_single", table, table.stem, "--labels", "sick", "constant")
+    assert models.load(run).labels == ["sick"] and "both classes: constant" in capsys.readouterr().out
+    both = train_classifier("finetune_single", cohort, "two-labels", "--labels", "sick", "was_moved")
+    ensemble = run_prediction([both, run], write_rows(run / "m.csv", read_rows(cohort)[:4]), run / "risks.csv")
+    assert [name for name in read_rows(ensemble)[0] if name.endswith("_score")] == ["sick_score"]
+
+
+@pytest.mark.parametrize("head", ["linear", "hazard"])
+@pytest.mark.parametrize("is_covered", [True, False])
+def test_any_is_at_most_the_sum_of_the_events_that_cover_it(is_covered, head, cohort):
+    """`any` is known mostly where it is positive, so that its own fit is far too high."""
+    labels = dict(
+        icu_ever=lambda row, i: int(row["sick"] == "1" and i % 3 == 0),
+        mortality_ever=lambda row, i: int(row["sick"] == "1" and i % 3 == 1),
+        any_ever=lambda row, i: 1 if row["sick"] == "1" and (i % 3 < 2 or not is_covered) else "" if i % 25 else 0,
+    )
+    table = relabel_cohort(cohort, f"covered-{is_covered}", **labels)
+    run = train_classifier("finetune_single", table, f"{table.stem}-{head}", "--labels", *labels, "--head", head)
+    icu, mortality, any_event = (read_column(run / "test.csv", f"{label}_score") for label in labels)
+    assert (any_event <= icu + mortality + 1e-6).all() == is_covered and (any_event >= icu).all()
+
+
+def test_fine_tuning_starts_from_the_base_rates_and_solves_no_regression(cohort, capsys):
+    flags = [*RESNET_RUN_FLAGS, *"--labels sick --lr 0".split(), "--out", run := cohort.with_name("base-rates")]
+    run_script("finetune_single", "--data", cohort, *flags)
+    assert "Solved" not in capsys.readouterr().out and read_summary(run)["kept_epoch"] == 1
+    train_rate = np.mean([int(row["sick"]) for row in read_rows(cohort) if row["split"] == "train"])
+    np.testing.assert_allclose(read_column(run / "test.csv", "sick_score"), train_rate, atol=1e-5)

@@ -25,8 +25,9 @@ from PIL import Image
 
 import augment
 from models import Encoder
-from training import runtime, stages, training_pass
+from training import acceleration
 from training.run import TrainingRun
+from utils import devices
 
 NEEDS_GPU = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")]
 
@@ -68,22 +69,22 @@ def assert_matches_cpu(run, flags, tolerance=1e-3):
 
 
 def test_fp32_is_not_rounded_to_tf32(device):
-    runtime.select_device(device)
+    devices.select_device(device)
     x, weight = torch.randn(8, 256, 16, 16), torch.randn(256, 256, 3, 3)
     actual, expected = F.conv2d(x.to(device), weight.to(device)).cpu(), F.conv2d(x.double(), weight.double())
     assert (actual - expected).norm() / expected.norm() < 1e-5  # TF32 gives 3e-4
 
 
 @pytest.mark.parametrize("frozen_stage_count", [0, 2])
-def test_training_pass_matches_a_plain_step_on_the_cpu(frozen_stage_count, device):
-    runtime.select_device(device)
+def test_accelerated_step_matches_a_plain_step_on_the_cpu(frozen_stage_count, device, capsys):
+    devices.select_device(device)
     reference = Encoder(arch="resnet18")
     reference.input_size = 64
-    stages.freeze_stages(reference, frozen_stage_count)
+    reference.freeze_stages(frozen_stage_count)
     encoder = copy.deepcopy(reference).to(device)
-    reference.features[: stages.count_frozen_layers(reference, frozen_stage_count)].eval()
-    training_pass.install_pass(encoder, frozen_stage_count, 8, torch.float32, is_compiled=False, is_mip=True)
-    for image_count in (8, 7):
+    acceleration.accelerate_features(encoder, [8], torch.float32, is_compiled=False)
+    assert "without CUDA graphs" not in capsys.readouterr().out
+    for image_count in (8, 7, 8):
         x, direction = 255 * torch.rand(image_count, 1, 64, 64), torch.randn(image_count, 512)
         for network in (reference, encoder):
             network.zero_grad()
@@ -101,15 +102,16 @@ def test_views_match_the_cpu(view, device, monkeypatch):
     monkeypatch.setattr(torch, "randn_like", lambda x: torch.randn(x.shape).to(x.device))
     images, views = torch.randint(256, (16, 1, 512, 512), dtype=torch.uint8), []
     for name in ("cpu", device):
-        runtime.seed_generators(0)
+        devices.seed_generators(0)
         views.append(view(images.to(name), 224).cpu())
     assert (views[0] - views[1]).abs().mean() < 0.01
 
 
 @pytest.mark.parametrize("precision", ["fp16", "auto"])
 @pytest.mark.parametrize("script", TRAINING_SCRIPTS)
-def test_training(script, precision, flags, tmp_path):
+def test_training(script, precision, flags, tmp_path, capsys):
     run_script(script, *flags, "--precision", precision, "--out", tmp_path / "run")
+    assert "without CUDA graphs" not in capsys.readouterr().out
     assert_matches_cpu(tmp_path / "run", flags)
 
 
@@ -156,7 +158,7 @@ def test_risks_and_heatmaps_match_the_cpu(name, device, trained_run_directory, s
 @pytest.mark.parametrize("script", TRAINING_SCRIPTS)
 def test_two_processes(script, batch_size, device, flags, tmp_path):
     """On GPUs, shards of 8 make fine-tuning synchronise BatchNorm, and shards of 16 do not."""
-    if device == "cpu" and (script, batch_size) != ("train_mip", 16):
+    if device == "cpu":
         pytest.skip("test_distributed.py covers two processes on a CPU")
     other_flags = ["--batch-size", batch_size, "--arch", "resnet18", "--out", tmp_path / "run"]
     if torch.cuda.device_count() < 2:

@@ -20,7 +20,7 @@ from helpers import (
 from PIL import Image
 
 from cohort import synthetic
-from training.image_cache import CachedImages
+from imaging.cache import CachedImages
 
 pytestmark = pytest.mark.usefixtures("tiny_resnet")
 
@@ -180,9 +180,27 @@ def read_leakage(file):
     return Counter(row["leakage"] for row in read_rows(file))
 
 
-def test_scans_without_labels_are_checked_too(cohort, run, tmp_path):
-    table = write_rows(tmp_path / "scans.csv", [dict(path=row["path"]) for row in read_rows(cohort)[::2]])
-    assert read_leakage(run_prediction(run, table, tmp_path / "risks.csv")) == {"": 10, "overlap": 30}
+def test_scans_without_labels_are_checked_too_but_not_cleared_without_patient_ids(cohort, run, tmp_path):
+    table = write_rows(tmp_path / "scans.csv", [dict(path=row["path"]) for row in read_rows(cohort)])
+    assert read_leakage(run_prediction(run, table, tmp_path / "risks.csv")) == {"unchecked": 50, "overlap": 30}
+
+
+def test_index_of_another_model_clears_no_scan(cohort, run, tmp_path):
+    rows = [row | {"split": "train" if row["split"] == "test" else "test"} for row in read_rows(cohort)]
+    other = train_classifier(write_rows(tmp_path / "m.csv", rows), tmp_path / "other", "--fold", "none")
+    shutil.copy(run / "model.pt", other)
+    assert read_leakage(run_prediction(other, cohort, tmp_path / "risks.csv", "--task", "sip")) == {"unchecked": 40}
+    argv = ["finetune_single", "--data", cohort, *FROZEN_FLAGS, "--init", other, "--out", tmp_path / "run"]
+    assert "--disjoint-patients" in get_error_message(*argv)
+
+
+def test_declaration_for_another_site_does_not_clear_later_images_of_training_patients(cohort, run, tmp_path):
+    later_rows = [row | {"sip": 1} for row in read_rows(cohort)[1::2]]
+    site_rows = [row | {"split": "train" if i < 10 else "test"} for i, row in enumerate(later_rows)]
+    flags = ["--init", run, "--disjoint-patients", "--fold", "none"]
+    adapted = train_classifier(write_rows(tmp_path / "site.csv", site_rows), tmp_path / "adapted", *flags)
+    risks = run_prediction(adapted, write_rows(tmp_path / "later.csv", later_rows[10:]), tmp_path / "risks.csv")
+    assert read_leakage(risks) == {"same_id": 30}
 
 
 @pytest.mark.parametrize("route", ["model.pt", "renamed.pt", "moco", "moco/model.pt"])

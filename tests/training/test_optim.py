@@ -71,8 +71,7 @@ def test_model_is_the_epoch_of_least_validation_loss(script, manifest, tmp_path)
 
 @pytest.mark.parametrize("losses, kept_epoch", [([1, 0.995, 0.99, 0.99, 1], 0), ([1, 0.995, 0.99, 0.97, 1, 1], 3)])
 def test_epoch_0_is_replaced_only_by_a_clear_gain(losses, kept_epoch):
-    early_stopping = optim.EarlyStopping("best")
-    early_stopping.set_min_improvement(val_patient_count=225)  # a gain of 2%
+    early_stopping = optim.EarlyStopping("best", 2, min_gain=0.02)
     for epoch, loss in enumerate(losses):
         early_stopping.update_best_weights(epoch, loss, {"weight": torch.tensor(epoch)})
         assert early_stopping.should_stop_training(epoch) == (epoch == len(losses) - 1)

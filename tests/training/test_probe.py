@@ -1,8 +1,7 @@
 import numpy as np
 import pytest
-import torch
 
-from training import features
+from inference import features
 from training.probe import LinearProbe
 
 
@@ -13,4 +12,4 @@ def test_probe_auc_ignores_a_label_with_one_event(event_counts, expected, monkey
     y = np.vstack([rng.random((200, 2)) < 0.3, np.arange(100)[:, None] < event_counts]).astype(np.float32)
     h = np.column_stack([y[:, 0], rng.normal(size=300)])
     monkeypatch.setattr(features, "encode_cached_images", lambda *_: h)
-    assert LinearProbe(None, y, train_count=200).compute_auc(None, torch.float32) == expected
+    assert LinearProbe(None, y, train_count=200).compute_auc(None) == expected

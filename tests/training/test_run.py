@@ -1,15 +1,16 @@
 import math
 import os
+import re
 import shutil
 import signal
-import subprocess
+from concurrent.futures import ThreadPoolExecutor
 
+import filelock
 import pytest
 import torch
 from helpers import (
     RESNET_RUN_FLAGS,
     SMALL_RUN_FLAGS,
-    build_command,
     build_linear_probe_argv,
     get_error_message,
     have_same_weights,
@@ -22,8 +23,10 @@ from helpers import (
 )
 
 from models import RiskModel
-from training import runtime
-from training.run_config import lock_directory
+from training import run_directory
+from training.run import TrainingRun
+from training.run_directory import lock_directory
+from utils import devices
 from utils.cli import DivergenceExit
 
 pytestmark = pytest.mark.usefixtures("tiny_resnet")
@@ -31,9 +34,9 @@ pytestmark = pytest.mark.usefixtures("tiny_resnet")
 
 def interrupt_first_step(argv, signal_number):
     """Run a fine-tuning script, which receives the signal in its first step. Returns its exit status."""
-    compute_loss = RiskModel.compute_loss
+    record_step = TrainingRun.record_step
     with pytest.MonkeyPatch.context() as patch, pytest.raises(SystemExit) as exit_info:
-        patch.setattr(RiskModel, "compute_loss", lambda *a: signal.raise_signal(signal_number) or compute_loss(*a))
+        patch.setattr(TrainingRun, "record_step", lambda *a: signal.raise_signal(signal_number) or record_step(*a))
         run_script(*argv)
     return exit_info.value.code
 
@@ -70,7 +73,7 @@ def test_changed_flags_data_or_script_are_rejected(trained_run_directory, manife
     relabelled = write_rows(tmp_path / "m.csv", [row | {"icu_24h": 1} for row in read_rows(manifest)])
     assert ", not 0.5" in get_error_message(*argv, "--lr", 0.5)
     assert "--data" in get_error_message(*argv, "--data", relabelled)
-    assert "--init" in get_error_message(*argv, "--init", "scratch")
+    assert "--init" in get_error_message(*argv, "--init", trained_run_directory / "mip")
     assert "a run of moco_pretrain" in get_error_message(*argv, "--out", trained_run_directory / "moco")
     run_script(*argv, "--workers", 1)
     assert all(
@@ -80,11 +83,27 @@ def test_changed_flags_data_or_script_are_rejected(trained_run_directory, manife
     assert "not a run of cxr-prognosis" in get_error_message(*argv)
 
 
-def test_locked_directory_is_rejected(small_manifest, tmp_path):
-    command = build_command("moco_pretrain", "--data", small_manifest, *RESNET_RUN_FLAGS, "--out", tmp_path / "run")
+def test_locked_directory_is_rejected_and_left_unchanged(small_manifest, tmp_path):
     with lock_directory(tmp_path / "run"):
-        job = subprocess.run(command, capture_output=True)
-    assert job.returncode == 1 and b"another job is writing" in job.stderr and b"Traceback" not in job.stderr
+        (partial := tmp_path / "run/.0123456789abcdef.partial").touch()
+        message = get_error_message(*build_linear_probe_argv(small_manifest, tmp_path / "run"))
+    assert "another job is writing" in message and f"delete {tmp_path}/run/.lock" in message and partial.exists()
+
+
+def test_file_system_without_locks_is_named(small_manifest, tmp_path, monkeypatch):
+    def fail_to_lock(*_, **__):
+        raise OSError(37, os.strerror(37))
+
+    monkeypatch.setattr(filelock.FileLock, "acquire", fail_to_lock)
+    assert re.search(
+        f"cannot lock {tmp_path}.*lock", get_error_message(*build_linear_probe_argv(small_manifest, tmp_path / "a"))
+    )
+
+
+def test_script_trains_in_a_thread(uninterrupted_run, manifest):
+    run = uninterrupted_run.with_name("thread")
+    ThreadPoolExecutor().submit(run_script, *build_linear_probe_argv(manifest, run)).result()
+    assert have_same_weights(uninterrupted_run / "model.pt", run / "model.pt")
 
 
 def test_non_finite_loss_exits_and_keeps_the_last_checkpoint(small_manifest, tmp_path, monkeypatch):
@@ -127,17 +146,13 @@ def test_signal_saves_a_checkpoint_within_the_epoch(signal_number, uninterrupted
     assert have_same_weights(uninterrupted_run / "model.pt", run / "model.pt")
 
 
-def test_frozen_run_starts_again_if_its_random_encoder_changed(uninterrupted_run, manifest, monkeypatch):
+def test_frozen_run_is_rejected_if_its_random_encoder_changed(uninterrupted_run, manifest, monkeypatch):
     argv = build_linear_probe_argv(manifest, uninterrupted_run.with_name("other-draws"))
-    seed_generators = runtime.seed_generators
-    with monkeypatch.context() as patch:  # as another release would draw
-        patch.setattr(runtime, "seed_generators", lambda *position: seed_generators(7, *position))
+    seed_generators = devices.seed_generators
+    with monkeypatch.context() as patch:  # as another version of torch would draw
+        patch.setattr(devices, "seed_generators", lambda *position: seed_generators(7, *position))
         interrupt_first_step(argv, signal.SIGTERM)
-    for step in (1, 2):  # it starts again only once
-        interrupt_first_step(argv, signal.SIGTERM)
-        assert torch.load(argv[-1] / "checkpoint.pt", weights_only=True)["step"] == step
-    run_script(*argv)
-    assert have_same_weights(uninterrupted_run / "model.pt", argv[-1] / "model.pt")
+    assert "other contents of --init" in get_error_message(*argv)
 
 
 def test_run_resumes_in_fp16_within_an_epoch(small_manifest, tmp_path):
@@ -156,19 +171,62 @@ def test_run_resumes_in_fp16_within_an_epoch(small_manifest, tmp_path):
     assert 1e-5 < (after["state_dict"][stem] - before["state_dict"][stem]).abs().max() < 1e-2
 
 
-def test_moco_resumes_with_its_original_batch_size(small_manifest, tmp_path, capsys):
-    flags = ["--data", small_manifest, *RESNET_RUN_FLAGS, "--out", tmp_path / "run"]
-    run_script("moco_pretrain", *flags, "--batch-size", 12)
+def test_error_gives_the_flags_that_resume_moco(small_manifest, tmp_path, capsys):
+    argv = ["moco_pretrain", "--data", small_manifest, *RESNET_RUN_FLAGS, "--out", tmp_path / "run"]
+    run_script(*argv, "--batch-size", 12, "--no-mlp")
+    assert (
+        "encoder_q.1.weight" in (state := read_state_dict(tmp_path / "run/checkpoint.pt"))
+        and "encoder_q.2.weight" not in state
+    )
     (tmp_path / "run/model.pt").unlink()
-    run_script("moco_pretrain", *flags)
-    assert capsys.readouterr().out.count("steps of 12") == 2
+    assert get_error_message(*argv).endswith("add --batch-size 12 --no-mlp")
+    run_script(*argv, "--batch-size", 12, "--no-mlp")
+    assert "Resuming" in capsys.readouterr().out
 
 
-def test_flag_that_is_not_passed_takes_its_recorded_value(uninterrupted_run, manifest):
-    run = uninterrupted_run.with_name("short-command")
-    interrupt_first_step(build_linear_probe_argv(manifest, run), signal.SIGTERM)
-    run_script("finetune_single", "--data", manifest, "--precision", "fp32", "--device", "cpu", "--out", run)
-    assert have_same_weights(uninterrupted_run / "model.pt", run / "model.pt")
+@pytest.mark.parametrize("flags", ["--clinical age", "--no-test", "--disjoint-patients", "--fold 2"])
+def test_no_flag_is_inherited(flags, manifest, tmp_path):
+    argv = build_linear_probe_argv(manifest, tmp_path / "run")
+    interrupt_first_step([*argv, *flags.split()], signal.SIGTERM)
+    assert get_error_message(*argv).endswith(f"add {flags}")
+    run_script(*argv, *flags.split())
+    assert get_error_message(*argv).endswith(f"add {flags}")
+    assert get_error_message(*argv, *flags.split(), "--labels", "any_ever").endswith("omit --labels")
+
+
+def test_digest_covers_the_classifier_of_init(manifest, tmp_path):
+    for name, weight_decay in (("a", 0), ("b", 1)):
+        run_script(
+            *build_linear_probe_argv(manifest, tmp_path / name), "--weight-decay", weight_decay, "--keep-epoch", 1
+        )
+    rows = [row | {"split": "train"} for row in read_rows(manifest) if row["split"] != "train"]
+    argv = [
+        "finetune_single",
+        "--data",
+        write_rows(tmp_path / "m.csv", rows),
+        "--mode",
+        "calibrate",
+        "--out",
+        tmp_path / "c",
+    ]
+    run_script(*argv, "--init", tmp_path / "a")
+    assert "other contents of --init" in get_error_message(*argv, "--init", tmp_path / "b")
+
+
+def test_run_says_when_other_code_made_it(manifest, tmp_path, monkeypatch, capsys):
+    argv = build_linear_probe_argv(manifest, tmp_path / "run")
+    with monkeypatch.context() as patch:
+        patch.setattr(run_directory, "SOURCE_DIGEST", "edited")
+        interrupt_first_step(argv, signal.SIGTERM)
+    for expected in ("Other code began the run", "already finished. Other code made that run"):
+        run_script(*argv)
+        assert expected in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("flags", ["--optimizer adam", "--lr 0.1", "--keep-epoch last"])
+def test_unused_optimizer_flag_is_rejected(flags, manifest, tmp_path):
+    argv = ["--data", manifest, "--arch", "resnet18", "--mode", "cl", *flags.split(), "--out", tmp_path / "run"]
+    assert f"omit {flags.split()[0]}, or pass --epochs" in get_error_message("finetune_single", *argv)
 
 
 @pytest.mark.parametrize("key", ["state_dict", "best"])

@@ -1,0 +1,1 @@
+"""Turn a model and rows of scans into features, risks and heatmaps."""

@@ -1,0 +1,1 @@
+"""Turn the value of --init into an encoder."""
