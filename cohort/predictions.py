@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from cohort.follow_up import parse_label
+from cohort.follow_up import HOURS_SUFFIX, parse_label
 from utils.files import hash_file
 from utils.tables import Table, find_sentinel, read_table, to_snake_case, write_table
 
@@ -25,13 +25,14 @@ def write_predictions(
 ) -> None:
     """Write `scores`, which is [scans, labels], after `ids`: scan_id and perhaps patient_id.
 
-    `ground_truth` may lack labels. `provenance` holds further text columns, which are written last.
+    `ground_truth` may lack labels. Its keys EVENT_observed_hours follow the scores, and `provenance` comes last.
     """
     columns: dict[str, Sequence[str] | np.ndarray] = dict(ids)
     for label, score in zip(labels, scores.T, strict=True):
         if label in ground_truth:
             columns[label] = ground_truth[label]
         columns[f"{label}_score"] = score
+    columns |= {name: hours for name, hours in ground_truth.items() if name.endswith(HOURS_SUFFIX)}
     write_table(path, columns | dict(provenance))
 
 

@@ -39,3 +39,16 @@ def test_a_score_that_is_not_a_plain_number_or_is_a_code_is_rejected_by_line(tmp
     (tmp_path / "p.csv").write_text(f"scan_id,x_score\na,0.5\nb,{cell}\nc,0\n")
     with pytest.raises(InputError, match="line 3: x_score"):
         read_predictions(tmp_path / "p.csv").read_scores("x")
+
+
+def test_follow_up_times_are_written_in_full_after_the_scores(tmp_path):
+    ground_truth = {"icu_observed_hours": np.array([1234.5678901, np.inf, np.nan]), "icu_24h": np.array([0, 0, np.nan])}
+    ids, provenance = {"scan_id": list("abc")}, {"leakage": ["", "", "overlap"]}
+    write_predictions(tmp_path / "p.csv", ids, ["icu_24h"], np.full((3, 1), 0.5), ground_truth, provenance)
+    assert (tmp_path / "p.csv").read_text().splitlines() == [
+        "scan_id,icu_24h,icu_24h_score,icu_observed_hours,leakage",
+        "a,0,0.5,1234.5678901,",
+        "b,0,0.5,inf,",
+        "c,,0.5,,overlap",
+    ]
+    assert read_predictions(tmp_path / "p.csv").labels == ["icu_24h"]
