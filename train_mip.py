@@ -144,9 +144,8 @@ def main(argv: Sequence[str] | None = None, preloaded: Pretrained | None = None)
             batches = np.array_split(order, step_count)
             shards = [np.array_split(batch, world_size) for batch in batches[run.step :]]
             run.begin_epoch(step_count)
-            for x, index, t, clinical, y, weights in dataset.iterate_shards(
-                shards, device, train_features, is_synchronized
-            ):
+            loader = dataset.iterate_shards(shards, rank, device, train_features, is_synchronized)
+            for x, index, t, clinical, y, weights in loader:
                 devices.seed_generators(flags.seed, run.epoch, rank, run.step)
                 optim.set_lr(optimizer, flags.lr, run.epoch + run.step / step_count, flags.epochs)
                 if not train_features:

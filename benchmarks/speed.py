@@ -11,10 +11,11 @@ from pathlib import Path
 import torch
 import torchvision
 
+import models
 from benchmarks import synthetic_cohort
 from benchmarks.baseline import LABELS
 from benchmarks.timing import Measurement, measure_command, measure_epochs
-from training import pretrained, runtime
+from utils import devices
 from utils.tables import read_table
 
 JOBS = ["study", "predict", "ft", "moco", "mip"]
@@ -35,7 +36,7 @@ class Benchmark:
         """An AUC needs ImageNet's weights. A training step's time does not, and a GPU may be offline."""
         network = torchvision.models.densenet121()
         if self.device == "cpu":
-            network.features.load_state_dict(pretrained.load_pretrained("imagenet").encoder.features.state_dict())
+            network.features.load_state_dict(models.load_encoder("imagenet").features.state_dict())
         torch.save(network.state_dict(), self.weights)
 
     def get_peer_argv(self, job: str, manifest: Path) -> list[object]:
@@ -119,8 +120,8 @@ def main() -> None:
     parser.add_argument("--compile", action="store_true", help="also time fine-tuning and MoCo compiled, on both sides")
     args = parser.parse_args()
     args.out.mkdir(parents=True)
-    device, _ = runtime.configure_device(args.device, args.precision)
-    benchmark = Benchmark(args, peer_has_bf16=runtime.select_precision(device) == "bf16")
+    device, _ = devices.configure_device(args.device, args.precision)
+    benchmark = Benchmark(args, peer_has_bf16=devices.select_precision(device) == "bf16")
     benchmark.write_weights()
     print(f"torch {torch.__version__}; {torch.backends.cpu.get_cpu_capability()}")
     print("| Job | Against | Its s | Our s | Ratio | Its GB | Our GB |\n|---|---|---|---|---|---|---|")

@@ -1,10 +1,12 @@
 import contextlib
+import copy
 import math
 import resource
 import signal
 
 import numpy as np
 import pytest
+import safetensors.torch
 import torch
 import torchvision
 
@@ -174,16 +176,39 @@ def test_unknown_labels_are_masked():
     assert head.compute_losses(logits, torch.full((1, 2), math.nan)).sum() == 0
 
 
+def build_sorting_head(head_class, labels):
+    head = head_class(4, labels)
+    head.is_shorter[:], head.implies_any[:] = models.build_label_order_masks(labels)
+    return head
+
+
+def test_risks_of_a_new_model_are_its_sigmoids_in_evaluation_mode(tiny_densenet):
+    model = models.SingleImageModel(Encoder(), ["survival_24h", "survival_96h", "any_24h", "discharge_24h"])
+    model.encoder.features.norm0.eval()
+    x, state = sample_images(4), copy.deepcopy(model.state_dict())
+    risks = model.risks(x)
+    torch.testing.assert_close(model.state_dict(), state, atol=0, rtol=0)
+    assert model.encoder.features.norm5.training and not model.encoder.features.norm0.training
+    torch.testing.assert_close(risks, model.eval()(x).double().sigmoid())
+
+
+def test_moco_is_saved_as_its_query_encoder_and_loaded_weights_are_contiguous(tiny_densenet, tmp_path):
+    moco = MoCo(Encoder(), K=4).to(memory_format=torch.channels_last)
+    models.save(moco, tmp_path)
+    state = safetensors.torch.load(safetensors.torch.save(models.load(tmp_path).state_dict()))
+    torch.testing.assert_close(state, moco.encoder_q[0].state_dict(prefix="encoder."))
+
+
 @pytest.mark.parametrize("head", [LinearHead, HazardHead])
 def test_risks_are_ordered(head):
     labels = [f"{event}_{window}" for event in ("icu", "any", "mortality") for window in reversed(WINDOWS)]
-    risks = head(4, labels).compute_risks(5 * torch.randn(500, 15).double()).view(500, 3, 5).flip(2)
+    risks = build_sorting_head(head, labels).compute_risks(5 * torch.randn(500, 15).double()).view(500, 3, 5).flip(2)
     assert (risks.diff(dim=2) >= 0).all()
     assert (risks[:, 1:2] >= risks).all()
 
 
 def test_ordering_only_exchanges_risks_within_an_event():
-    head = LinearHead(4, ["icu_48h", "icu_24h", "icu", "oxygen_24h", "any_24h", "edema"])
+    head = build_sorting_head(LinearHead, ["icu_48h", "icu_24h", "icu", "oxygen_24h", "any_24h", "edema"])
     p = torch.tensor([[0.2, 0.3, 0.9, 0.8, 0.1, 0.05]]).double()
     assert head.compute_risks(p.logit())[0].tolist() == pytest.approx([0.3, 0.2, 0.9, 0.8, 0.2, 0.05])
 

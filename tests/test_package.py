@@ -30,7 +30,7 @@ def test_installed_command_runs_the_demo(tmp_path):
     source.mkdir()
     for name in (*ROOT.glob("*.py"), "pyproject.toml", "requirements.txt", "README.md", "LICENSE"):
         shutil.copy(ROOT / name, source)
-    for package in ("baselines", "cohort", "utils", "reporting", "training"):
+    for package in ("baselines", "cohort", "imaging", "inference", "pretrained", "utils", "reporting", "training"):
         shutil.copytree(ROOT / package, source / package)
     pip_install = "-m pip install -q --no-deps --no-index --no-build-isolation".split()
     subprocess.run([sys.executable, *pip_install, "--target", site, source], check=True)

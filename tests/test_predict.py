@@ -147,3 +147,10 @@ def test_risks_and_embeddings_need_different_files(trained_run_directory, small_
             trained_run_directory / "sip", small_manifest, tmp_path / "out", "--embeddings", tmp_path / "out"
         )
     assert "different files" in capsys.readouterr().err and not (tmp_path / "out").exists()
+
+
+def test_output_replaces_only_predictions(trained_run_directory, manifest, tmp_path):
+    table = write_rows(tmp_path / "scans.csv", read_rows(manifest)[:1])
+    events = write_rows(tmp_path / "events.csv", [{"scan_id": "a", "event": "icu"}])
+    assert "did not write it" in get_prediction_error(trained_run_directory / "sip", table, events)
+    assert read_rows(events) == [{"scan_id": "a", "event": "icu"}]

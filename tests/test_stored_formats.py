@@ -1,6 +1,7 @@
 """Files that earlier releases wrote still open, and the strings that identify stored values do not change."""
 
 import json
+import shlex
 import tarfile
 from pathlib import Path
 
@@ -16,7 +17,7 @@ from imaging.cache import compute_file_key
 EXACT = ["--precision", "fp32", "--device", "cpu", "--workers", 0]
 
 
-@pytest.fixture(scope="module", params=[1, 2, 3])
+@pytest.fixture(scope="module", params=[1, 2, 3, 4])
 def release_directory(request, tmp_path_factory):
     directory = tmp_path_factory.mktemp("release")
     with tarfile.open(ROOT / f"tests/fixtures/version_{request.param}.tar.xz") as archive:
@@ -43,26 +44,28 @@ def test_model_gives_its_original_risks(release, name):
     assert np.std([float(row["any_96h_score"]) for row in read_rows("risks.csv")]) > 1e-4
 
 
+def add_recorded_flags(argv):
+    """Follow the error message, which names the defaults that have changed since the run began."""
+    argv = [*argv, *([] if "--scaling" in argv else ["--scaling", "unit"])]
+    return [*argv, *shlex.split(get_error_message(*argv).rpartition(" add ")[2])]
+
+
 @pytest.mark.parametrize("name", ["single", "mip"])
 def test_unfinished_run_resumes_to_the_original_result(release, name):
     run = Path(f"unfinished-{name}")
     [first_epoch] = read_log(run)
-    assert "not 0.5" in get_error_message(*build_argv(name, run, release), "--lr", 0.5)
-    run_script(*build_argv(name, run, release))
+    argv = build_argv(name, run, release)
+    assert "not 0.5" in get_error_message(*argv, "--scaling", "imagenet", "--lr", 0.5)
+    run_script(*(add_recorded_flags(argv) if release <= 2 else argv))
     assert [read_log(run)[0], read_log(run)[1]["epoch"]] == [first_epoch, 2]
-    # Version 1 scaled its clinical inputs by 10, so Adam's steps on their weights were larger.
-    tolerance = 0.03 if name == "single" and release == 1 else 1e-4
+    # Versions 1 and 2 trained a frozen encoder's classifier on flips, and version 1 scaled its clinical inputs by 10.
+    tolerance = 0.03 if release <= 2 else 1e-4
     assert compute_max_score_difference(f"{name}/test.csv", run / "test.csv") < tolerance
 
 
-def test_unfinished_sweep_resumes_under_its_original_defaults(release):
-    run_script(*build_argv("sweep", "unfinished-sweep", release))
-    resumed_fold = "setting-000/fold-1/val.csv"
-    assert compute_max_score_difference(f"sweep/{resumed_fold}", f"unfinished-sweep/{resumed_fold}") < 1e-4
-    for run in ("setting-000/fold-4", "best"):
-        expected, actual = read_config(f"sweep/{run}"), read_config(f"unfinished-sweep/{run}")
-        for key in ("lr", "epochs", "pooling", "batching", "data_digest", "init_digest"):
-            assert actual[key] == expected[key]
+def test_unfinished_sweep_is_not_mixed_with_new_results(release):
+    argv = build_argv("sweep", "unfinished-sweep", release)
+    assert "other code began the sweep" in get_error_message(*(add_recorded_flags(argv) if release <= 2 else argv))
 
 
 def test_manifest_keeps_its_splits_and_labels_when_prepared_again(release):

@@ -1,11 +1,14 @@
 import json
 import shutil
 import statistics
+from pathlib import Path
 
 import pytest
 from helpers import RESNET_RUN_FLAGS, SMALL_RUN_FLAGS, get_error_message, read_rows, run_script, write_rows
 
+import models
 import sweep
+from training import run_directory
 
 
 def test_sweep_ranks_resumes_skips_diverged_settings_and_tests_once(tiny_densenet, manifest, tmp_path):
@@ -33,7 +36,7 @@ def test_sweep_ranks_resumes_skips_diverged_settings_and_tests_once(tiny_densene
 
 
 def test_parallel_sweep_equals_a_serial_one(manifest, tmp_path, monkeypatch):
-    monkeypatch.setattr(sweep, "FOLDS", 2)  # each job is a process that imports torch
+    monkeypatch.setattr(sweep, "FOLDS", 1)  # each job is a process that imports torch
     argv = ["--grid", "lr=1e38,1e-2", "--", "finetune_single", "--data", manifest, *RESNET_RUN_FLAGS]
     argv += "--mode cl --initialization zero".split()
     run_script("sweep", "--out", tmp_path / "serial", *argv)
@@ -46,8 +49,8 @@ def test_nested_sweep_scores_each_patient_once_while_held_out(tiny_densenet, man
     out = tmp_path / "nested"
     script_argv = ["--", "finetune_single", "--data", manifest, *SMALL_RUN_FLAGS, "--mode", "cl", "--epochs", 4]
     run_script("sweep", "--out", out, "--nested", *script_argv)
-    printed_lines = capsys.readouterr().out.splitlines()
-    assert len(set(printed_lines)) == len(printed_lines)
+    assert capsys.readouterr().out.count("Wrote") == 5
+    assert {file.name for file in out.glob("outer-*/setting-*/*/*")} == {"val.csv", "summary.json"}
     all_patients, test_scans = {row["patient_id"] for row in read_rows(manifest)}, []
     for outer in out.glob("outer-*"):
         test_rows = read_rows(outer / "best/test.csv")
@@ -109,10 +112,27 @@ def test_every_site_that_can_be_trained_is_scored(has_events, tiny_densenet, man
     assert read_rows(tmp_path / "report/metrics.csv")[0]["patients"] == ("30" if has_events else "5")
 
 
-def test_settings_that_are_not_started_inherit_the_recorded_flags(tiny_densenet, manifest, tmp_path):
-    out, script_argv = tmp_path / "sweep", ["--", "finetune_single", "--data", manifest, "--workers", 0]
-    run_script("sweep", "--out", out, *script_argv, *"--image-size 32 --mode cl --clinical age sex --seed 3".split())
+def test_sweep_resumes_only_with_the_same_flags_and_code(tiny_densenet, manifest, tmp_path, monkeypatch, capsys):
+    out = tmp_path / "sweep"
+    argv = ["sweep", "--out", out, "--", "finetune_single", "--data", manifest, *"--image-size 32 --mode cl".split()]
+    run_script(*argv, "--clinical", "age", "sex")
     expected = (out / "best/test.csv").read_bytes()
-    shutil.rmtree(out / "best")
-    run_script("sweep", "--out", out, *script_argv)
+    with monkeypatch.context() as patch:
+        patch.setattr(run_directory, "SOURCE_DIGEST", "edited")
+        run_script(*argv, "--clinical", "age", "sex")
+        assert "Other code made that run" in capsys.readouterr().out
+        shutil.rmtree(out / "best")
+        assert "other code began the sweep" in get_error_message(*argv, "--clinical", "age", "sex")
+    assert get_error_message(*argv).endswith("add --clinical age sex")
+    run_script(*argv, "--clinical", "age", "sex")
     assert (out / "best/test.csv").read_bytes() == expected
+
+
+def test_sweep_needs_no_symbolic_links(tiny_densenet, manifest, tmp_path, monkeypatch):
+    def fail_to_link(*_):
+        raise OSError(95, "Operation not supported")
+
+    monkeypatch.setattr(Path, "symlink_to", fail_to_link)
+    out = tmp_path / "sweep"
+    run_script("sweep", "--out", out, "--", "finetune_single", "--data", manifest, *"--image-size 32 --mode cl".split())
+    assert len(list(out.glob("folds/*/model.pt"))) == 5 and models.load(out).labels == models.load(out / "best").labels

@@ -5,7 +5,7 @@ import sys
 import pytest
 from helpers import ROOT
 
-from utils.files import open_atomic, write_text
+from utils.files import hold_lock, open_atomic, write_text
 
 
 def test_a_failed_write_leaves_the_directory_unchanged(tmp_path):
@@ -49,12 +49,14 @@ with open_atomic(pathlib.Path(sys.argv[1])) as file:
 """
 
 
-def test_next_write_removes_what_a_killed_write_left_but_not_a_live_one(tmp_path):
+def test_only_the_holder_of_the_lock_removes_what_a_killed_write_left(tmp_path):
     subprocess.run([sys.executable, "-c", KILLED_WRITE, tmp_path / "a"], cwd=ROOT)
     [abandoned] = tmp_path.iterdir()
     (tmp_path / "notes.partial").touch()
     with open_atomic(tmp_path / "a") as first, open_atomic(tmp_path / "b") as second:
         first.write("a")
         second.write("b")
-    assert abandoned.suffix == ".partial"
+    assert abandoned.suffix == ".partial" and abandoned.exists()
+    with hold_lock(tmp_path / ".lock", should_wait=False):
+        (tmp_path / ".lock").unlink()
     assert {path.name: path.read_text() for path in tmp_path.iterdir()} == {"a": "a", "b": "b", "notes.partial": ""}
