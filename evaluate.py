@@ -51,7 +51,9 @@ def parse_args(argv: Sequence[str] | None) -> argparse.Namespace:
 @cli.handle_errors
 def main(argv: Sequence[str] | None = None) -> None:
     args = parse_args(argv)
-    study = load_study(args.files, args.readers, args.data, args.origin, args.origin_data, args.disjoint_patients)
+    study = load_study(
+        args.files, args.readers, args.data, args.origin, args.origin_data, args.disjoint_patients, args.labels or []
+    )
     check_choices("--labels", args.labels or [], study.labels)
     study.labels = list(dict.fromkeys(args.labels or study.labels))
 

@@ -20,7 +20,6 @@ SMALL_SAMPLE = 20  # with fewer groups than this in a class, percentile interval
 CERTAINTY_TOLERANCE = 1e-12  # a risk this close to 0 or 1 has no usable logit
 MAX_WEIGHT = 100  # of a scan that stands for censored ones
 COX_PRIOR_STDS = (2.0, 0.25, 0.25)  # of the linear, quadratic and cubic term: curvature needs many censored scans
-MIN_REPRESENTED_FRACTION = 0.75
 MIN_SLOPE = 0.05  # of a recalibration, which must keep the ranking
 
 
@@ -220,10 +219,10 @@ def _fit_cumulative_hazards(hours: np.ndarray, is_censored: np.ndarray, covariat
     return ratios * np.append(0, increments.cumsum())[passed_counts]
 
 
-def has_enough_follow_up(weights: np.ndarray, hours: np.ndarray) -> bool:
-    """Return whether scans with a probability of observation of 5% or more stand for most of those with `hours`."""
+def compute_represented_fraction(weights: np.ndarray, hours: np.ndarray) -> float:
+    """Return the fraction of the scans with `hours` that those observed with a probability of 5% or more stand for."""
     timed_weights = weights[~np.isnan(hours)]
-    return bool(timed_weights[timed_weights <= 20].sum() >= MIN_REPRESENTED_FRACTION * len(timed_weights))
+    return float(np.mean(timed_weights * (timed_weights <= 20))) if len(timed_weights) else 1.0
 
 
 # Corrections for cross-validation and multiple tests

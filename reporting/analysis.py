@@ -3,7 +3,7 @@
 import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from scipy import stats
@@ -23,7 +23,7 @@ METRIC_COLUMNS = (
     "calibration_slope undefined_resamples note auprc event_patients brier_low brier_high calibration_intercept_low "
     "calibration_intercept_high calibration_slope_low calibration_slope_high pooled_auc censored p_chance "
     "p_chance_holm observed_expected observed_expected_low observed_expected_high first_scan_auc first_scan_auc_low "
-    "first_scan_auc_high unknown sites"
+    "first_scan_auc_high unknown sites unweighted_auc"
 ).split()
 CSV_COLUMNS = {
     "metrics.csv": METRIC_COLUMNS,
@@ -39,8 +39,15 @@ CSV_COLUMNS = {
 }
 SIGNIFICANCE_LEVEL = 0.05
 MAX_SUBGROUPS = 50
+MIN_REPRESENTED_FRACTION = 0.75  # of the scans that the censoring weights must stand for
 CENSORING_NOTE = "no AUC: over much of the score's range, nearly all scans are censored before the window ends"
 NO_GROUND_TRUTH_NOTE = "no AUC: no ground truth"
+
+
+class Estimate(NamedTuple):
+    sample: Sample
+    bootstraps: list[Bootstrap]  # of the whole sample, and then of each held-out site if it has several
+    represented: float  # the fraction of the scans that the censoring weights stand for
 
 
 def flatten_interval(name: str, interval: Sequence[float]) -> Row:
@@ -69,7 +76,7 @@ class Analysis:
     replicate_count: int
     seed: int
     with_mean: bool
-    _cache: dict[tuple[str, str, bytes, float], tuple[Sample, Bootstrap]] = field(default_factory=dict)
+    _cache: dict[tuple[object, ...], Estimate] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         evaluated = np.any([self.study.get_evaluated_mask(model) for model in self.study.models], 0)
@@ -84,35 +91,41 @@ class Analysis:
     def get_groups(self, mask: np.ndarray) -> np.ndarray:
         return self.study.patient_indices[mask] if self.unit == "patient" else np.flatnonzero(mask)
 
-    def get_se_factor(self, mask: np.ndarray, *models: str) -> float:
-        """Return the largest correction for cross-validation that any of `models` needs on the scans in `mask`."""
-        fold_counts = [int(np.count_nonzero(np.bincount(self.study.run_indices[model][mask]))) for model in models]
-        return max(map(metrics.compute_cv_se_factor, fold_counts))
-
-    def build_sample(self, model: str, label: str, mask: np.ndarray, se_factor: float = 1) -> Sample:
-        """Return the scans in `mask` with a known label, weighted for the censored ones; none if those are too many."""
+    def build_sample(self, model: str, label: str, mask: np.ndarray, models: Sequence[str]) -> tuple[Sample, float]:
+        """Return the known scans in `mask`, in the folds of `models`, and the fraction that their weights stand for."""
         y, scores = self.study.y_true[label], self.study.scores[model][label]
-        hours, are_midpoints = self.study.observed_hours[label]
-        weights = metrics.compute_censoring_weights(y[mask], hours[mask], scores[mask], are_midpoints)
-        known = mask & ~np.isnan(y) & metrics.has_enough_follow_up(weights, hours[mask])
-        groups, folds = self.get_groups(known), self.study.get_folds(known)
-        return Sample(y[known], scores[known], groups, folds, weights[known[mask]], se_factor)
+        hours = self.study.observed_hours[label][mask]
+        are_midpoints = not self.study.has_exact_hours[label][mask].any()
+        weights = metrics.compute_censoring_weights(y[mask], hours, scores[mask], are_midpoints)
+        represented = metrics.compute_represented_fraction(weights, hours)
+        known = mask & ~np.isnan(y) & (represented >= MIN_REPRESENTED_FRACTION)
+        se_factor = metrics.compute_cv_se_factor(self._count_folds(mask, models))
+        groups, folds = self.get_groups(known), self.study.get_folds(known, models)
+        return Sample(y[known], scores[known], groups, folds, weights[known[mask]], se_factor), represented
+
+    def _count_folds(self, mask: np.ndarray, models: Sequence[str]) -> int:
+        """Return the smallest number of outer folds, which needs the largest correction; 1 without cross-validation."""
+        counts = {len(np.unique(self.study.run_indices[model][mask])) for model in models}
+        return min(counts - {1}, default=1)
 
     def _estimate_auc(
-        self, model: str, label: str, mask: np.ndarray, population: np.ndarray, se_factor: float
-    ) -> tuple[Sample, list[Bootstrap]]:
-        """Return the sample of `mask` and its bootstrap, followed by that of each held-out site if it has several.
+        self, model: str, label: str, mask: np.ndarray, population: np.ndarray, models: Sequence[str]
+    ) -> Estimate:
+        """Bootstrap the AUC of `model` on `mask`, within the outer folds of `models`.
 
         Resamples are drawn from the groups in `population`, so that they are paired between labels and between models.
         """
-        key = (model, label, np.packbits([mask, population]).tobytes(), se_factor)
+        folds = self.study.get_folds(mask, models).tobytes(), self._count_folds(mask, models)
+        key = model, label, np.packbits([mask, population]).tobytes(), folds
         if key not in self._cache:  # most comparisons reuse a model's scans
-            sample = self.build_sample(model, label, mask, se_factor)
+            sample, represented = self.build_sample(model, label, mask, models)
             groups = np.unique(self.get_groups(population))
-            self._cache[key] = sample, metrics.bootstrap_auc(sample, self.replicate_count, self.seed, groups)
-        sample, bootstrap = self._cache[key]
-        sites = self.study.split_by_site(population)
-        return sample, [bootstrap, *(self._estimate_auc(model, label, mask & site, site, 1)[1][0] for site in sites)]
+            bootstrap = metrics.bootstrap_auc(sample, self.replicate_count, self.seed, groups)
+            self._cache[key] = Estimate(sample, [bootstrap], represented)
+        bootstraps = list(self._cache[key].bootstraps)
+        for site in self.study.split_by_site(population, models):
+            bootstraps += self._estimate_auc(model, label, mask & site, site, models).bootstraps[:1]
+        return self._cache[key]._replace(bootstraps=bootstraps)
 
     def compute_metrics(self, subset: np.ndarray | bool = True) -> list[Row]:
         """Return a row for each model and label, on all scans in `subset` that the model scored."""
@@ -135,21 +148,23 @@ class Analysis:
     def _compute_label_metrics(self, model: str, label: str, population: np.ndarray) -> Row:
         study = self.study
         scored = study.get_label_mask(label, model) & population
-        se_factor = self.get_se_factor(scored, model)
-        sample, bootstraps = self._estimate_auc(model, label, scored, population, se_factor)
+        sample, bootstraps, represented = self._estimate_auc(model, label, scored, population, [model])
         known = scored & ~np.isnan(study.y_true[label])
         y, patients = study.y_true[label][known], study.patient_indices[known]
 
-        row: Row = dict(label=label, mask=known, sample=sample, bootstraps=bootstraps)
+        row: Row = dict(label=label, mask=known, sample=sample, bootstraps=bootstraps, represented=represented)
         row["scans"], row["positives"] = len(y), int(y.sum())
         is_finding = to_snake_case(label) in FINDINGS
         if len(y):
-            row["unknown"] = int(np.isnan(study.observed_hours[label][0][scored & ~known]).sum())
+            row["unknown"] = int(np.isnan(study.observed_hours[label][scored & ~known]).sum())
             row["censored"] = None if is_finding else int(scored.sum()) - len(y) - row["unknown"]
         if study.has_patient_ids:
             row["patients"], row["event_patients"] = len(np.unique(patients)), len(np.unique(patients[y == 1]))
         pooled = Sample(sample.y, sample.scores, weights=sample.weights) if sample.folds.any() else sample
         row["auc"], row["pooled_auc"], row["auprc"] = sample.auc, pooled.auc, metrics.compute_auprc(sample)
+        row["unweighted_auc"] = metrics.compute_auc(
+            y, study.scores[model][label][known], study.get_folds(known, [model])
+        )
         row["low"], row["high"] = metrics.compute_auc_interval(sample, bootstraps[0])
         row["delong_low"], row["delong_high"] = metrics.compute_delong_interval(sample)
         row["p_chance"] = metrics.compute_chance_p(sample, bootstraps[0])
@@ -160,7 +175,7 @@ class Analysis:
         # With a yes/no outcome, a patient's later scans may follow the event.
         if not is_finding and study.is_untimed(label) and row.get("patients", len(y)) < len(y):
             mask = study.select_first_scans(scored)
-            first, first_bootstraps = self._estimate_auc(model, label, mask, mask, se_factor)
+            first, first_bootstraps, _ = self._estimate_auc(model, label, mask, mask, [model])
             interval = metrics.Interval(first.auc, *metrics.compute_auc_interval(first, first_bootstraps[0]))
             summary = metrics.summarize_sites(first_bootstraps[1:], are_aucs=True)
             row |= flatten_interval("first_scan_auc", summary.interval if summary else interval)
@@ -202,9 +217,8 @@ class Analysis:
 
     def _compare_on_label(self, a: str, b: str, label: str, population: np.ndarray) -> Row:
         scored = self.study.get_label_mask(label, a, b)
-        se_factor = self.get_se_factor(scored, a, b)
-        sample_a, bootstraps_a = self._estimate_auc(a, label, scored, population, se_factor)
-        sample_b, bootstraps_b = self._estimate_auc(b, label, scored, population, se_factor)
+        sample_a, bootstraps_a, _ = self._estimate_auc(a, label, scored, population, [a, b])
+        sample_b, bootstraps_b, _ = self._estimate_auc(b, label, scored, population, [a, b])
         known = scored & ~np.isnan(self.study.y_true[label])
         differences = list(map(Bootstrap.subtract_replicates, bootstraps_a, bootstraps_b))
         row: Row = dict(label=label, mask=known, scans=int(known.sum()), bootstraps=differences)

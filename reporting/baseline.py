@@ -45,6 +45,8 @@ def add_baseline(study: Study, columns: Sequence[str], sensitivity: float | None
         if not labels:
             continue
         run_indices.append(study.run_indices[model])
+        if model in study.site_models:
+            study.site_models.add(NAME)
         y_by_label = {label: source.read_flags(label, uncertain=np.nan) for label in labels}
         hours_by_label = {label: follow_up.read_observed_hours(source, label) for label in labels}
         patients = encode_ids(source["patient_id"])

@@ -21,7 +21,7 @@ from utils.tables import MISSING_TOKENS, Table, encode_ids, read_table, to_snake
 # An export may contain names, dates and accession numbers, so other columns are shown only if the study uses them.
 DEMOGRAPHIC_COLUMN = re.compile(r"(^|_)(age|sex|gender|view)(_|$)")
 MAX_CATEGORIES = 12
-FLOW_CAPTION = "Each excluded scan is counted under its first reason."
+FLOW_CAPTION = "Each excluded scan is counted under its first reason. The last row needs only one known label."
 EVENT_DEFINITIONS = {
     "icu": "admission to intensive care",
     "intubation": "intubation",

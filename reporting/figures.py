@@ -25,7 +25,7 @@ CAPTIONS = {  # by file name
     "event_counts": "Numbers of scans followed by each event within each window, among all scans of each task.",
     "roc": "ROC curves of the evaluated scans. The dashed line is chance.",
     "calibration": (
-        "Observed event rate against predicted risk, with a 95% confidence band, above a histogram of the risks. The "
+        "Observed event rate against predicted risk, with a pointwise 95% band, above a histogram of the risks. The "
         "dashed line is perfect calibration. A curve is a logistic regression on a spline, and needs 20 events."
     ),
     "decision_curve": (
@@ -131,7 +131,7 @@ def _share_scans(analysis: Analysis, all_series: Sequence[Series]) -> list[Serie
     for series in all_series:
         model, label = series.row["model"], series.row["label"]
         models = [other.row["model"] for other in all_series if other.row["label"] == label]
-        sample = analysis.build_sample(model, label, analysis.study.get_label_mask(label, *models))
+        sample, _ = analysis.build_sample(model, label, analysis.study.get_label_mask(label, *models), [model])
         if sample.y.any() and not sample.y.all():
             shared_series.append(series._replace(sample=sample))
     return shared_series

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from cohort import held_out
+from cohort.manifest import read_scan_ids
 from cohort.predictions import PredictionTable, read_predictions
 from reporting import leakage, origin, score_files
 from reporting.runs import RunResults, find_runs, parse_file_argument
@@ -32,10 +33,11 @@ def load_study(
     origin_runs: Sequence[Path],
     origin_manifest_path: Path | None,
     is_declared: bool,
+    labels: Sequence[str],
 ) -> Study:
     """Join the predictions by scan, and exclude leakage. `is_declared` is the flag --disjoint-patients."""
     manifest = read_manifest(manifest_path) if manifest_path else None
-    models, files = _read_files(model_arguments, reader_arguments, manifest)
+    models, files = _read_files(model_arguments, reader_arguments, manifest, labels)
     if is_declared and not any(runs[0].has_external_predictions for runs in models.values()):
         raise InputError("--disjoint-patients applies to predictions files; for a run, pass it to the training script")
     if origin_runs:
@@ -53,7 +55,10 @@ def load_study(
 
 
 def _read_files(
-    model_arguments: Sequence[str], reader_arguments: Sequence[str], manifest: Table | None
+    model_arguments: Sequence[str],
+    reader_arguments: Sequence[str],
+    manifest: Table | None,
+    default_labels: Sequence[str],
 ) -> tuple[dict[str, list[RunResults]], dict[str, list[PredictionTable]]]:
     """Return the runs of each model, and the predictions of each model and reader, in the order of the arguments."""
     arguments = [parse_file_argument(text) for text in [*model_arguments, *reader_arguments]]
@@ -67,10 +72,10 @@ def _read_files(
 
     # The other files take their labels, and perhaps their scan ids, from those.
     standard_files = [file for [(_, _, model_files)] in entries.values() for file in model_files]
-    labels = dict.fromkeys(label for file in standard_files for label in file.labels)
+    labels = dict.fromkeys(label for file in standard_files for label in file.labels) or dict.fromkeys(default_labels)
+    scans = {scan for file in standard_files for scan in file.scans} or set(read_scan_ids(manifest) if manifest else ())
     for index in sorted(set(range(len(arguments))) - entries.keys()):
         table = score_files.read_score_table(arguments[index])
-        scans = {scan for file in standard_files for scan in file.scans}
         if scans and scans.isdisjoint(table["scan_id"]):
             table = score_files.resolve_file_names(table, score_files.index_file_names(scans, manifest))
         runs = [RunResults(table.path)] if index < len(model_arguments) else []

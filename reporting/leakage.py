@@ -1,14 +1,16 @@
 """Collect the evidence that a scored patient was used in training, and apply `held_out.classify_leakage` to it."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
 from cohort import held_out
+from cohort.predictions import read_predictions
 from reporting import origin
 from reporting.runs import RunResults
 from reporting.study import Study, get_membership_mask
+from utils.tables import read_table
 
 
 def exclude_leakage(study: Study) -> None:
@@ -23,13 +25,47 @@ def exclude_leakage(study: Study) -> None:
         status = held_out.classify_leakage(
             study.patient_indices,
             is_image_match=(cells == held_out.OVERLAP) | get_membership_mask(study.patient_indices, linked),
-            is_id_match=(cells == held_out.SAME_ID) | get_membership_mask(study.patient_ids, trained),
+            is_id_match=(cells == held_out.SAME_ID)
+            | get_membership_mask(study.patient_ids, trained | _read_trained_ids(run)),
             is_unchecked=cells == held_out.UNCHECKED,
             is_declared=study.is_declared | (cells == held_out.DECLARED),
         )
         status[cells == held_out.OUTSIDE_TASK] = held_out.OUTSIDE_TASK
         for value, description in held_out.EXCLUSION_DESCRIPTIONS.items():
             study.exclude_scans(model, status == value, description)
+
+
+def _read_trained_ids(run: RunResults) -> set[str]:
+    """Return the training patients that the run of --origin recorded. predict.py may not have had that file."""
+    if not (run.has_external_predictions and run.directory and (run.directory / "training_patients.csv").exists()):
+        return set()
+    table = read_table(run.directory / "training_patients.csv", ["patient_id", "status"])
+    return {
+        patient
+        for patient, status in zip(table["patient_id"], table["status"], strict=True)
+        if status != held_out.DECLARED
+    }
+
+
+def describe_missing_checks(study: Study, model: str, run: RunResults) -> Iterator[str]:
+    """Yield what the evidence does not establish about the scans of a predictions file."""
+    if run.directory is None and model in study.checked_models:
+        yield (
+            "without --origin it could not be checked whether predict.py compared patient ids (training_patients.csv), "
+            "or whether these patients were used for validation or to pretrain the encoder"
+        )
+    elif run.directory is None:
+        yield "the file has no record of the training patients, so overlap with them was not checked"
+    else:
+        patients = study.patient_ids[study.get_scored_mask(model)]
+        if model not in study.checked_models:
+            yield "the file has no column leakage, so its images were not checked against the run's trained_on.npy"
+        if "" in patients or not (study.origin_manifest or _read_trained_ids(run)):
+            yield "patient ids could not be checked: the run has no training_patients.csv, or a scan has no patient_id"
+        files = [read_predictions(directory / "val.csv") for directory in run.validation_directories]
+        validated = {patient for file in files for patient in file.patients or ()}
+        if count := get_membership_mask(patients, validated).sum():
+            yield f"a validation patient's id is on {count:,} of the scans, so the results may be optimistic"
 
 
 def count_exclusions(study: Study, model: str) -> Counter[str]:

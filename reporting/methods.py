@@ -14,18 +14,9 @@ import metrics
 from cohort.held_out import EXCLUSION_DESCRIPTIONS
 from reporting.analysis import Analysis, Row
 from reporting.runs import RunResults, RunsByModel
-from reporting.text import format_count, join_words
+from reporting.text import ENCODER_SOURCES, format_count, join_words
 
 MODEL_DESCRIPTIONS = {"finetune_single": "a single-image model", "train_mip": "a multi-image transformer"}
-ENCODER_SOURCES = {
-    "scratch": "random weights",
-    "imagenet": "ImageNet weights",
-    "chexpert": "weights trained on CheXpert",
-    "hub": "a model of the Hugging Face hub",
-    "moco": "MoCo pretraining",
-    "supervised": "an earlier supervised run",
-    "file": "a file of weights",
-}
 CLASSIFIER_STARTS = {
     "regression": "that regression",
     "stored": "the classifier of the initial model",
@@ -131,8 +122,8 @@ def describe_statistics(analysis: Analysis, rows: Sequence[Row], sensitivity: fl
     if fold_counts := {len(runs) for runs in study.models.values()} - {1}:
         factors = " or ".join(f"{metrics.compute_cv_se_factor(count):.2f}" for count in sorted(fold_counts))
         yield (
-            "On scans that a nested sweep scored, every model's AUC, AUPRC and ROC curve rank each scan only within "
-            "its outer fold; all other statistics pool the folds. The standard errors of cross-validated models are "
+            "A cross-validated model's AUC, AUPRC and ROC curve rank each scan only within its outer fold, and so "
+            "does each difference from that model; all other statistics pool the folds. Its standard errors are "
             f"multiplied by {factors} for variation in training (Nadeau and Bengio 2003)."
         )
     if any("sites" in row for row in rows):
@@ -140,12 +131,14 @@ def describe_statistics(analysis: Analysis, rows: Sequence[Row], sensitivity: fl
             "Over held-out sites, the AUC is instead the random-effects mean (REML) of the sites' logit AUCs, and a "
             "difference is that of the sites' differences. Their intervals and tests are Hartung and Knapp's (2001)."
         )
-    if censored_labels := {row["label"] for row in rows if row.get("censored")}:
+    if any(row.get("censored") for row in rows):
         midpoints = " Only the window of each time was known, so it was placed in the middle of that window."
         yield (
             "All statistics weight each scan by the inverse probability that its label was observed. That is estimated "
             "by a Cox model of the censoring time, on a cubic polynomial of the rank of the model's score."
-        ) + midpoints * any(study.observed_hours[label][1] for label in censored_labels)
+        ) + midpoints * any(
+            row.get("censored") and study.lacks_follow_up_times(row["model"], row["label"]) for row in rows
+        )
     if any("first_scan_auc" in row for row in rows):
         yield "For outcomes without a time, the AUC is also given for each patient's earliest or first listed scan."
     if sensitivity:

@@ -102,7 +102,7 @@ def _build_sections(
     ]
     return {
         "Evaluation report": [
-            f"{text.describe_cohort(study, main_labels)} Research use only.",
+            f"{text.describe_cohort(study, results.metrics, main_labels)} Research use only.",
             *tables.build_auc_tables(marked_rows, main_labels, references),
             *text.describe_model_notes(study, results.metrics),
             *get_figures("forest"),

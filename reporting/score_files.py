@@ -55,7 +55,7 @@ def _split_by_reader(table: Table) -> dict[str, Table]:
     if not any(has_score):
         raise InputError(
             f"{table.path}: no scores for the models' labels. It needs a column `score`, X_score for each label X, "
-            "or columns named as FILE:COLUMN,COLUMN"
+            "or columns named as FILE:COLUMN,COLUMN. If no file has a column X_score, name the labels with --labels"
         )
     table = table.filter_rows(has_score)
     if "reader" not in table:

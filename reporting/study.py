@@ -19,6 +19,7 @@ from utils.tables import Table, encode_ids, to_snake_case
 
 LEAKAGE_VALUES = (held_out.DECLARED, held_out.OVERLAP, held_out.SAME_ID, held_out.UNCHECKED, held_out.OUTSIDE_TASK)
 NO_GROUND_TRUTH = "no ground truth in the predictions"
+UNMATCHED = "the scan_id matches no scan in --data or in a file with ground truth"
 NOT_SHARED = "not scored by every model and reader"
 
 
@@ -47,18 +48,6 @@ def get_event(label: str) -> str:
 def find_windows(label: str, columns: Iterable[str]) -> list[str]:
     """Return the labels among `columns` that have the same event as `label`."""
     return [to_snake_case(column) for column in columns if get_event(column) == get_event(label) != ""]
-
-
-def find_observed_hours(
-    y_by_label: Mapping[str, np.ndarray], label: str, manifest: Table | None, manifest_rows: np.ndarray
-) -> tuple[np.ndarray, bool]:
-    """Return the hours until `label` became known or was censored, and whether they are midpoints of windows."""
-    hours = follow_up.infer_observed_hours(y_by_label, label)
-    if manifest is None or not follow_up.has_exact_times(manifest, label) or (manifest_rows < 0).all():
-        return hours, True
-    exact_hours = follow_up.read_observed_hours(manifest, label)[manifest_rows]
-    exact_hours[np.isnan(y_by_label[label]) & ~np.isnan(manifest.read_flags(label))[manifest_rows]] = np.nan
-    return np.where(manifest_rows >= 0, exact_hours, hours), False
 
 
 class Study:
@@ -97,7 +86,11 @@ class Study:
         self.leakage_cells = {name: np.full(len(self.scan_ids), "", object) for name in files}
         self.checked_models = {name for name in files if "leakage" in files[name][0].table}
         self.run_indices = {name: np.full(len(self.scan_ids), -1) for name in files}  # the run that scored it, or -1
-        self._has_label_cells = np.zeros(len(self.scan_ids), bool)
+        self.site_models = {name for name, runs in models.items() if runs[0].sweep_config.get("outer_column")}
+        self.observed_hours = {label: self.make_nan_array() for label in self.y_true}
+        self.has_exact_hours = {label: np.zeros(len(self.scan_ids), bool) for label in self.y_true}
+        self._has_cell = {label: np.zeros(len(self.scan_ids), bool) for label in self.y_true}  # it may be blank
+        self._is_matched = self.manifest_rows >= 0
         for name, model_files in files.items():
             for run_index, file in enumerate(model_files):
                 self._add_file(name, run_index, file)
@@ -113,9 +106,11 @@ class Study:
         self.has_patient_ids = bool((self.patient_ids != "").any())
         unique_negatives = -1 - np.arange(len(self.scan_ids))  # a scan without a patient_id is a separate group
         self.patient_indices = np.where(self.patient_ids == "", unique_negatives, encode_ids(self.patient_ids.tolist()))
-        self.observed_hours = {
-            label: find_observed_hours(self.y_true, label, manifest, self.manifest_rows) for label in self.labels
-        }
+        for label in self.labels:
+            needs_midpoint = self._has_cell[label] & ~self.has_exact_hours[label]
+            self.observed_hours[label][needs_midpoint] = follow_up.infer_observed_hours(self.y_true, label)[
+                needs_midpoint
+            ]
 
     def _add_file(self, model: str, run_index: int, file: PredictionTable) -> None:
         rows = np.array([self._scan_indices[scan] for scan in file.scans], int)
@@ -132,7 +127,13 @@ class Study:
                     message = "differs from the ground truth in an earlier file"
                     raise file.table.make_error(int(differs.argmax()), label, message)
                 y_true[rows] = np.fmax(y, y_true[rows])  # fmax ignores NaN
-                self._has_label_cells[rows] |= is_held_out | ~np.isnan(y)
+                self._is_matched[rows] = True
+                has_cell = is_held_out | ~np.isnan(y)
+                self._has_cell[label][rows] |= has_cell
+                if follow_up.has_exact_times(file.table, label):
+                    hours = self.observed_hours[label]
+                    hours[rows] = np.fmax(hours[rows], follow_up.read_observed_hours(file.table, label))
+                    self.has_exact_hours[label][rows] |= has_cell
         for label in self.labels:
             if (scores := file.read_scores(label)) is not None:
                 self.scores[model].setdefault(label, self.make_nan_array())[rows] = scores
@@ -146,7 +147,7 @@ class Study:
         may_copy = np.full(len(self.scan_ids), self.is_declared)
         for model in self.checked_models:
             may_copy |= (self.run_indices[model] >= 0) & held_out.is_held_out(self.leakage_cells[model])
-        may_copy &= ~self._has_label_cells & (self.manifest_rows >= 0)
+        may_copy &= ~np.any(list(self._has_cell.values()), 0) & (self.manifest_rows >= 0)
         for label in [label for label in self.y_true if label in manifest]:
             y, y_true = self._read_manifest_label(label), self.y_true[label]
             differs = (self.manifest_rows >= 0) & ~np.isnan(y_true) & (y != y_true)
@@ -155,9 +156,14 @@ class Study:
                 raise manifest.make_error(self.manifest_rows[differs][0], label, message)
             task = {"": "findings", "oxygen": "orp"}.get(get_event(label), "mip" if "mip" in manifest else "sip")
             is_copied = may_copy & get_task_mask(manifest, task)[self.manifest_rows] if may_copy.any() else may_copy
-            self._has_label_cells |= is_copied
+            self._has_cell[label] |= is_copied
             is_only_in_manifest = label not in self.labels and not any(label in table for table in self.tables)
             np.copyto(y_true, y, where=is_copied | is_only_in_manifest)
+            if follow_up.has_exact_times(manifest, label):
+                lacks_hours = self._has_cell[label] & ~self.has_exact_hours[label] & (self.manifest_rows >= 0)
+                hours = follow_up.read_observed_hours(manifest, label)[self.manifest_rows]
+                np.copyto(self.observed_hours[label], hours, where=lacks_hours & (np.isnan(y) == np.isnan(y_true)))
+                self.has_exact_hours[label] |= lacks_hours
         self.tables.append(manifest)
 
     def _read_manifest_label(self, label: str) -> np.ndarray:
@@ -169,11 +175,13 @@ class Study:
     def exclude_withheld_scans(self) -> None:
         """Exclude scans with only blank labels, if no file has label cells for them or the manifest knows a label."""
         unlabelled = ~self.get_labelled_mask()
-        known_in_manifest = self._get_any_known(map(self._read_manifest_label, self.labels))
+        lacks_cells = ~np.any(list(self._has_cell.values()), 0)
+        known = [self._has_cell[label] & ~np.isnan(self._read_manifest_label(label)) for label in self.labels]
         for model in self.scores:
-            withheld = self.get_scored_mask(model) & unlabelled & known_in_manifest & self._has_label_cells
+            withheld = self.get_scored_mask(model) & unlabelled & np.any(known, 0)
             has_withheld_scan = np.isin(self.patient_indices, self.patient_indices[withheld])
-            self.exclude_scans(model, unlabelled & (has_withheld_scan | ~self._has_label_cells), NO_GROUND_TRUTH)
+            self.exclude_scans(model, ~self._is_matched, UNMATCHED)
+            self.exclude_scans(model, unlabelled & (has_withheld_scan | lacks_cells), NO_GROUND_TRUTH)
 
     def exclude_scans(self, model: str, mask: np.ndarray, reason: str) -> None:
         """Remove the model's scores for the scans in `mask`, and record the reason."""
@@ -237,22 +245,17 @@ class Study:
         """Return the mask of the scans with a score for `label` from each of `models`, censored ones included."""
         return np.logical_and.reduce(~np.isnan([self.scores[model][label] for model in models]))
 
-    def get_folds(self, mask: np.ndarray) -> np.ndarray:
-        """Return a fold index for each scan in `mask`, from every nested sweep that scored all of them.
-
-        It depends only on the scans, so the AUCs of any two models on the same scans use the same pairs.
-        """
+    def get_folds(self, mask: np.ndarray, models: Sequence[str]) -> np.ndarray:
+        """Return an index for each scan in `mask`, which is equal for scans that share a fold in each of `models`."""
         folds = np.zeros(mask.sum(), int)
-        for run_indices in self.run_indices.values():
-            if run_indices.max() > 0 and (run_indices[mask] >= 0).all():
-                folds = np.unique(folds * (run_indices.max() + 1) + run_indices[mask], return_inverse=True)[1]
+        for run_indices in (self.run_indices[model] for model in models):
+            folds = np.unique(folds * (run_indices.max() + 1) + run_indices[mask], return_inverse=True)[1]
         return folds.astype(np.int16)  # each label's sample keeps a copy
 
-    def split_by_site(self, mask: np.ndarray) -> list[np.ndarray]:
-        """Return the part of `mask` at each site, if a sweep with --outer-column scored all of it at several sites."""
-        for model, [run, *_] in self.models.items():
-            sites = self.run_indices[model]
-            if run.sweep_config.get("outer_column") and len(values := np.unique(sites[mask])) > 1 and values[0] >= 0:
+    def split_by_site(self, mask: np.ndarray, models: Sequence[str]) -> list[np.ndarray]:
+        """Return the part of `mask` at each site, if one of `models` held out several sites in turn."""
+        for sites in (self.run_indices[model] for model in models if model in self.site_models):
+            if len(values := np.unique(sites[mask])) > 1:
                 return [mask & (sites == site) for site in values]
         return []
 
@@ -284,9 +287,13 @@ class Study:
         if get_event(label) and not label.endswith("_ever"):
             return False
         is_positive = self.y_true[label] == 1
-        windows = [window for window in find_windows(label, self.y_true) if window != label]
-        has_times = any(np.isfinite(self.y_true[window][is_positive]).any() for window in windows)
+        has_times = np.isfinite(self.observed_hours[label][is_positive]).any()
         return bool(self.order_unknown.any() or (is_positive.any() and not has_times))
+
+    def lacks_follow_up_times(self, model: str, label: str) -> bool:
+        """Return whether a scan that `model` scored has a blank `label` of an event, and no EVENT_observed_hours."""
+        is_blank = self.get_label_mask(label, model) & self._has_cell[label] & np.isnan(self.y_true[label])
+        return bool(get_event(label)) and not self.has_exact_hours[label][is_blank].all()
 
     def read_column(self, name: str) -> np.ndarray:
         """Merge a text column from all tables that have it; "" where none has a value."""

@@ -47,7 +47,8 @@ AUC_LAYOUT = Layout(
 )
 DIFFERENCE_LAYOUT = Layout(
     "Difference in AUC",
-    "Paired differences (95% CI) on the scans that both models scored. The p-value is Holm-adjusted over labels.",
+    "Paired differences (95% CI) on the scans that both models scored, and within the outer folds of either, so they "
+    "can differ from the difference of the two AUCs. The p-value is Holm-adjusted over labels.",
     {"{a} minus {b}": "{difference} ({low}, {high})", "  p": "{p_holm}", "  shared scans": "{scans}"},
 )
 OPERATING_POINT_LAYOUT = Layout(

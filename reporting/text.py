@@ -10,10 +10,23 @@ from cohort.manifest import get_label_names, get_task_mask
 from reporting import baseline, leakage, privacy
 from reporting.analysis import CENSORING_NOTE, NO_GROUND_TRUTH_NOTE, SIGNIFICANCE_LEVEL, Row
 from reporting.runs import RunResults
-from reporting.study import Study, get_event
+from reporting.study import NOT_SHARED, Study, get_event
 from reporting.tables import format_label, format_window
 
 DECLARATION = "the user declared that no scored patient was used in training (--disjoint-patients)"
+MISSING_TIMES_NOTE = (
+    "some labels are blank and have no follow-up times (EVENT_observed_hours), so censoring is only approximated and "
+    "the results may be biased. Pass a manifest with those times as --data"
+)
+ENCODER_SOURCES = {
+    "scratch": "random weights",
+    "imagenet": "ImageNet weights",
+    "chexpert": "weights trained on CheXpert",
+    "hub": "a model of the Hugging Face hub",
+    "moco": "MoCo pretraining",
+    "supervised": "an earlier supervised run",
+    "file": "a file of weights",
+}
 ADJUSTMENT_NOTE = "These tests are adjusted for the number of labels, so they are stricter than the intervals."
 
 
@@ -25,9 +38,10 @@ def format_count(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
-def describe_cohort(study: Study, labels: Sequence[str]) -> str:
-    """Describe the models' scans, and the events of the last of `labels`."""
-    scored = np.any([study.get_scored_mask(model) for model in study.models], 0)
+def describe_cohort(study: Study, metric_rows: Sequence[Row], labels: Sequence[str]) -> str:
+    """Count the scans behind the AUCs of `labels`, or else of all labels, and the events of the last label."""
+    rows = [row for row in metric_rows if row["label"] in labels and not math.isnan(row["auc"])] or metric_rows
+    scored = np.any([row["mask"] for row in rows if row["label"] != "mean"], 0)
 
     def describe_scans(mask: np.ndarray) -> str:
         patients = format_count(len(np.unique(study.patient_indices[mask])), "patient")
@@ -35,7 +49,8 @@ def describe_cohort(study: Study, labels: Sequence[str]) -> str:
 
     label = [label for label in labels or study.labels if label != "mean"][-1]
     positives = describe_scans(scored & (study.y_true[label] == 1))
-    return f"The cohort has {describe_scans(scored)}; the outcome '{format_label(label)}' is positive for {positives}."
+    cohort = f"The cohort has {describe_scans(scored)} with a score and a known outcome"
+    return f"{cohort}; '{format_label(label)}' is positive for {positives}."
 
 
 def describe_test_results(
@@ -96,18 +111,16 @@ def describe_model_notes(study: Study, metric_rows: Sequence[Row]) -> Iterator[s
             scope = f" in {count} of its {len(runs)} outer folds" if count < len(runs) else ""
             yield f"{model}: This model does not use earlier scans{scope}. Its transformer contributes nothing."
     if site_count := max(row.get("sites", 0) for row in metric_rows):
-        yield f"AUCs are random-effects means over up to {site_count} held-out sites, so they describe an average site."
+        yield f"AUCs over up to {site_count} held-out sites are means (random effects), not predictions for a new site."
 
 
 def describe_limitations(study: Study, metric_rows: Sequence[Row]) -> list[str]:
     """Return the sources of bias, and the counts of excluded and censored scans. Models share a line if they can."""
     models_by_text = defaultdict(list)
-    for model, runs in study.models.items():
-        for text in _describe_leakage(study, model, runs):
+    for model in study.scores:
+        model_rows = [row for row in metric_rows if row["model"] == model and row["label"] != "mean"]
+        for text in [*_describe_leakage(study, model), *_describe_censoring(study, model, model_rows)]:
             models_by_text[text].append(model)
-    for row in metric_rows:
-        if row.get("note") == CENSORING_NOTE:
-            models_by_text[f"{row['label']} has {CENSORING_NOTE}"].append(row["model"])
     lines = [f"For {join_words(models)}, {text}." for text, models in models_by_text.items()]
 
     rows = [row for row in metric_rows if not math.isnan(row["auc"])]
@@ -132,14 +145,30 @@ def describe_limitations(study: Study, metric_rows: Sequence[Row]) -> list[str]:
     return lines
 
 
-def _describe_leakage(study: Study, model: str, runs: Sequence[RunResults]) -> Iterator[str]:
-    run = runs[0]
+def _describe_censoring(study: Study, model: str, rows: Sequence[Row]) -> Iterator[str]:
+    yield from (f"{row['label']} has {CENSORING_NOTE}" for row in rows if row.get("note") == CENSORING_NOTE)
+    if any(study.lacks_follow_up_times(model, row["label"]) for row in rows):
+        yield MISSING_TIMES_NOTE
+    if rows := [row for row in rows if row["represented"] < 0.95 and not math.isnan(row["auc"])]:
+        fractions = join_words([f"{int(100 * row['represented'])}% for {row['label']}" for row in rows])
+        yield f"the censoring weights represent only part of the cohort ({fractions}), so the results may be biased"
+
+
+def _describe_leakage(study: Study, model: str) -> Iterator[str]:
     for reason, count in leakage.count_exclusions(study, model).items():
-        yield f"{format_count(count, 'scan')} {'is' if count == 1 else 'are'} excluded: {reason}"
+        if model in study.models or reason != NOT_SHARED:  # the models' line counts those
+            yield f"{format_count(count, 'scan')} {'is' if count == 1 else 'are'} excluded: {reason}"
+    if not (runs := study.models.get(model)):
+        return
+    run = runs[0]
     if leakage.has_declaration(study, model, run) or any(run.summary.get("disjoint_patients") for run in runs):
         yield DECLARATION
-    elif run.has_external_predictions and model not in study.checked_models and study.origin_manifest is None:
-        yield "the file has no record of the training patients, so overlap with them was not checked"
+    if run.has_external_predictions and not study.is_declared:
+        yield from leakage.describe_missing_checks(study, model, run)
+    if (source := run.summary.get("encoder_source")) in ("chexpert", "hub", "file"):
+        yield f"overlap with the patients behind the initial encoder, {ENCODER_SOURCES[source]}, could not be checked"
+    elif source in ("moco", "supervised"):
+        yield "overlap was checked only against the records of the run in --init, which omit other projects' training"
     count = sum(run.summary.get("pretrained_on", {}).get("test", 0) for run in runs)
     if count and not run.has_external_predictions:
         yield f"{count:,} test images were used in pretraining, without labels"

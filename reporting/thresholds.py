@@ -3,9 +3,10 @@
 import numpy as np
 
 import metrics
+from cohort import follow_up
 from cohort.predictions import PredictionTable, read_predictions
 from reporting import leakage
-from reporting.study import Study, find_manifest_rows, find_observed_hours, find_windows, get_membership_mask
+from reporting.study import Study, find_manifest_rows, get_membership_mask
 from utils.cli import InputError
 from utils.tables import Table
 
@@ -44,7 +45,10 @@ def _weight_events(
     y, scores = file.read_ground_truth(label), file.read_scores(label)
     if y is None or scores is None:
         return np.empty((2, 0))
-    windows = {window: file.table.read_flags(window) for window in find_windows(label, file.table.columns)}
-    hours, are_midpoints = find_observed_hours(windows | {label: y}, label, manifest, manifest_rows)
+    hours = follow_up.read_observed_hours(file.table, label)
+    are_midpoints = not follow_up.has_exact_times(file.table, label)
+    if are_midpoints and manifest and follow_up.has_exact_times(manifest, label) and (manifest_rows >= 0).all():
+        hours = follow_up.read_observed_hours(manifest, label)[manifest_rows]
+        are_midpoints = False
     weights = metrics.compute_censoring_weights(y[usable], hours[usable], scores[usable], are_midpoints)
     return np.array([scores[usable], weights])[:, y[usable] == 1]

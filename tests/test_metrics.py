@@ -152,7 +152,7 @@ def test_weighted_auc_matches_scikit_survival(seed, expected):
     for covariate, tolerance in ((None, 1e-9), (scores, 0.02)):
         weights = metrics.compute_censoring_weights(y, hours, covariate)
         assert Sample(y[known], scores[known], weights=weights[known]).auc == pytest.approx(expected, abs=tolerance)
-        assert metrics.has_enough_follow_up(weights, hours)
+        assert metrics.compute_represented_fraction(weights, hours) == pytest.approx(1, abs=0.02)
 
 
 def test_censoring_weights_depend_only_on_ranks_and_ignore_scans_without_a_time():

@@ -22,6 +22,8 @@ from report_checks import (
 from scipy import special, stats
 from sklearn.metrics import average_precision_score, roc_auc_score
 
+import metrics
+
 
 @pytest.mark.parametrize("path", ["run", "sweep", "sweep/best", "sweep/best/test.csv", "copy"])
 def test_thresholds_come_from_validation(tmp_path, path):
@@ -76,23 +78,28 @@ def read_nested_rows(directory):
 
 
 @pytest.mark.parametrize("flags", [["scores.csv", "other.csv"], ["--readers", "scores.csv", "other.csv"]])
-def test_aucs_on_the_same_scans_subtract_to_their_difference(tmp_path, flags):
+def test_a_fixed_score_keeps_its_auc_beside_a_nested_sweep_and_is_compared_within_folds(tmp_path, flags):
     rows = read_nested_rows(mock_runs.write_nested_sweep(tmp_path / "nested", ROWS))
     write_rows("scores.csv", rows)
     write_rows("other.csv", mock_runs.make_predictions(select_task_scans(ROWS), signal=0.5))
-    aucs = {model: float(row["auc"]) for model, row in run_evaluate("nested", *flags).items()}
-    assert aucs["nested"] == aucs["scores"]
-    for pair in read_rows("report/comparisons.csv"):
-        assert float(pair["difference"]) == pytest.approx(aucs[pair["a"]] - aucs[pair["b"]], abs=1e-12)
+    alone = run_evaluate("scores.csv", "other.csv")
+    [expected_pair] = read_rows("report/comparisons.csv")
+    beside = run_evaluate("nested", *flags)
+    pairs = {(row["a"], row["b"]): row for row in read_rows("report/comparisons.csv")}
+    assert (beside["scores"], beside["other"]) == (alone["scores"], alone["other"])
+    expected_auc = roc_auc_score(get_column(rows, "any_ever"), get_column(rows, "any_ever_score"))
+    assert float(beside["scores"]["auc"]) == pytest.approx(expected_auc) != float(beside["nested"]["auc"])
+    assert pairs["scores", "other"] == expected_pair and pairs["nested", "scores"]["difference"] == "0"
 
 
-def test_nested_intervals_are_widened_and_auprc_is_within_folds(tmp_path):
-    write_rows("scores.csv", read_nested_rows(mock_runs.write_nested_sweep(tmp_path / "nested", ROWS)))
-    nested, fixed = run_evaluate("nested", "scores.csv").values()
+def test_nested_intervals_are_widened_and_auprc_is_within_folds(tmp_path, monkeypatch):
+    nested = run_evaluate(mock_runs.write_nested_sweep(tmp_path / "nested", ROWS))["nested"]
+    monkeypatch.setattr(metrics, "compute_cv_se_factor", lambda fold_count: 1)
+    uncorrected = run_evaluate("nested")["nested"]
     for value, limit in [("auc", "low"), ("auc", "delong_high"), ("calibration_slope", "calibration_slope_low")]:
-        nested_margin, fixed_margin = (float(row[limit]) - float(row[value]) for row in (nested, fixed))
-        assert nested_margin == pytest.approx(1.5 * fixed_margin)
-    assert float(nested["p_chance"]) > float(fixed["p_chance"])
+        nested_margin, margin = (float(row[limit]) - float(row[value]) for row in (nested, uncorrected))
+        assert nested_margin == pytest.approx(1.5 * margin)
+    assert float(nested["p_chance"]) > float(uncorrected["p_chance"]) and nested["unweighted_auc"] == nested["auc"]
 
     folds = [read_rows(f"nested/outer-{k}/best/test.csv") for k in range(5)]
     labels, scores = ([get_column(rows, name) for rows in folds] for name in ("any_ever", "any_ever_score"))

@@ -1,5 +1,6 @@
 """Test censored and unknown outcomes, from exact times or from windows. All cohorts are synthetic."""
 
+import re
 from pathlib import Path
 
 import mock_runs
@@ -143,3 +144,83 @@ def test_scans_with_an_event_but_a_blank_any_are_counted():
 def test_outcome_times_cannot_enter_the_report(flag, column):
     write_cohort(np.resize([12, 500], 40), np.full(40, 200), np.linspace(0, 1, 40))
     assert column in get_error_message("evaluate", "a.csv", *DATA_FLAGS, flag, column, "--out", "report")
+
+
+def write_timed_predictions(path, rows, labels, scores):
+    """Write predictions as the training scripts do, with the manifest's follow-up times."""
+    columns = ["scan_id", "patient_id", *labels, "icu_observed_hours"]
+    scored = [dict.fromkeys([f"{label}_score" for label in labels], score) for score in scores]
+    return write_rows(path, [{key: row[key] for key in columns} | new for row, new in zip(rows, scored, strict=True)])
+
+
+@pytest.mark.parametrize("labels", [["icu_96h"], ["icu_24h", "icu_ever"], WINDOW_LABELS])
+def test_results_are_the_same_with_and_without_the_manifest(tmp_path, labels):
+    rng, _, event_hours, risks = simulate_events(300)
+    end_hours = np.where(rng.random(300) < 0.5, np.inf, rng.uniform(0, 130, 300) * (0.5 + risks))
+    rows, run = write_cohort(event_hours, end_hours, risks), mock_runs.write_run(tmp_path / "run", [], [])
+    write_timed_predictions(run / "test.csv", rows[:200], labels, risks[:200])
+    write_timed_predictions(run / "val.csv", rows[200:], labels, risks[200:])
+    results = []
+    for flags in ([], ["--data", "m.csv"]):
+        run_evaluate(run, "--sensitivity", 0.7, *flags)
+        results.append([read_rows(f"report/{name}.csv") for name in ("metrics", "operating_points")])
+        assert "middle of" not in read_report() and "no follow-up times" not in read_report()
+    assert results[0] == results[1] and int(results[0][0][0]["censored"]) > 10
+
+
+def test_a_null_score_does_not_beat_chance_without_the_manifest():
+    rng = np.random.default_rng(0)
+    scores, event_hours = rng.random(2000), rng.exponential(300, 2000)
+    rows = write_cohort(event_hours, np.where(rng.random(2000) < 0.85 - 0.8 * scores, 2, np.inf), scores)
+    row = run_evaluate(write_timed_predictions("b.csv", rows, ["icu_96h"], scores))["b"]
+    known = [index for index, scan in enumerate(rows) if scan["icu_96h"]]
+    times = stats.CensoredData.right_censored(event_hours[known], np.zeros(len(known), bool))
+    assert float(row["observed_expected"]) * scores.mean() == pytest.approx(
+        stats.ecdf(times).cdf.evaluate(96), abs=0.02
+    )
+    assert float(row["auc"]) == pytest.approx(0.5, abs=0.03) and "b is not shown to beat chance" in read_report()
+
+
+@pytest.mark.parametrize("label", ["icu_96h", "icu_ever"])
+def test_blank_labels_without_times_are_a_limitation(label):
+    y, scores = np.resize(["1", "0", "0", ""], 40), np.linspace(0, 1, 40)
+    run_evaluate(write_scores("a.csv", y, scores, label=label), write_scores("b.csv", y[:3], scores[:3], label=label))
+    assert "For a, some labels are blank and have no follow-up times" in read_report().partition("## Cohort")[0]
+
+
+@pytest.mark.parametrize("censored_fraction", [0, 0.2])
+def test_weights_that_represent_under_95_percent_are_a_limitation(censored_fraction):
+    rng = np.random.default_rng(0)
+    scores, event_hours = rng.random(600), rng.exponential(300, 600)
+    end_hours = np.where(scores < censored_fraction, rng.uniform(0, 48, 600), rng.exponential(600, 600))
+    write_cohort(event_hours, end_hours, scores)
+    assert run_evaluate("a.csv", *DATA_FLAGS)["a"]["auc"]
+    percentages = re.findall(r"represent only part of the cohort \((\d+)% for icu_96h", read_report())
+    assert list(map(int, percentages)) == pytest.approx([86] if censored_fraction else [], abs=6)
+
+
+@pytest.mark.parametrize("censored_fraction", [0.1, 0.99])
+def test_the_last_column_is_the_plain_auc_even_where_weighting_fails(censored_fraction):
+    rng = np.random.default_rng(0)
+    scores = rng.random(600)
+    rows = write_cohort(rng.exponential(300, 600), np.where(scores < censored_fraction, 48, np.inf), scores)
+    known = np.array([row["icu_96h"] != "" for row in rows])
+    *_, (name, value) = run_evaluate("a.csv", *DATA_FLAGS)["a"].items()
+    expected = roc_auc_score(get_column(np.array(rows)[known], "icu_96h"), scores[known])
+    assert name == "unweighted_auc" and float(value) == pytest.approx(expected)
+
+
+def test_another_models_label_does_not_drop_censored_scans():
+    """The manifest knows mortality_ever for the scans that icu_96h censors, and b.csv scores only ten scans."""
+    rng, _, event_hours, risks = simulate_events(200)
+    rows = write_cohort(event_hours, rng.uniform(0, 130, 200), risks, ["icu_96h"])
+    rows = [row | dict(mortality_ever=index % 2) for index, row in enumerate(rows)]
+    write_rows("m.csv", rows)
+    write_rows(
+        "b.csv",
+        [
+            dict(scan_id=row["scan_id"], mortality_ever=row["mortality_ever"], mortality_ever_score=0.5)
+            for row in rows[:10]
+        ],
+    )
+    assert run_evaluate("a.csv", "b.csv", "--data", "m.csv")["a"] == run_evaluate("a.csv", "--data", "m.csv")["a"]

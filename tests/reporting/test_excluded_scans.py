@@ -5,7 +5,7 @@ from pathlib import Path
 
 import mock_runs
 import pytest
-from helpers import get_error_message, write_rows
+from helpers import get_error_message, read_rows, write_rows
 from mock_runs import write_predictions
 from report_checks import ROWS, TEST_ROWS, read_report, run_evaluate
 
@@ -112,3 +112,46 @@ def test_a_run_that_excluded_all_of_its_test_scans_says_why(tmp_path):
     mock_runs.write_run(tmp_path / "run", [], [], summary=dict(exclusions=dict(test=dict(same_id=9))))
     message = get_error_message("evaluate", "run", "--data", "m.csv", "--out", "report")
     assert f"9 scans are excluded: {SAME_ID}" in message and f"{FLAG} to the training script" in message
+
+
+def write_training_patients(run, rows):
+    return write_rows(
+        run / "training_patients.csv", [dict(patient_id=row["patient_id"], status="trained") for row in rows]
+    )
+
+
+def test_cleared_predictions_without_an_origin_say_what_was_not_checked():
+    run_evaluate(write_predictions("a.csv", TEST_ROWS, leakage=""), "--data", "m.csv")
+    [line] = [line for line in read_report().splitlines() if "could not be checked" in line]
+    assert all(word in line for word in ("--origin", "training_patients.csv", "validation", "pretrain"))
+
+
+def test_ids_are_checked_against_the_origin_run_or_reported_as_unchecked(tmp_path):
+    """The column `leakage` is blank throughout, as if predict.py had only model.pt and trained_on.npy."""
+    run, train = mock_runs.write_split_run(tmp_path / "run", ROWS), [row for row in ROWS if row["split"] == "train"]
+    later = [row | dict(scan_id=f"later-{row['scan_id']}") for row in TEST_ROWS + train[:10]]
+    flags = [write_predictions("a.csv", later, leakage=""), "--origin", run]
+    assert run_evaluate(*flags)["a"]["scans"] == str(len(later))
+    assert "patient ids could not be checked" in read_report()
+    write_training_patients(run, train)
+    assert run_evaluate(*flags)["a"]["scans"] == str(len(TEST_ROWS))
+    assert f"10 scans are excluded: {SAME_ID}" in read_report() and "checked" not in read_report()
+
+
+@pytest.mark.parametrize("manifest_flags", [[], ["m.csv", "--data", "m.csv"]])
+def test_scans_of_validation_patients_are_counted(tmp_path, manifest_flags):
+    run = mock_runs.write_split_run(tmp_path / "run", ROWS)
+    write_training_patients(run, [row for row in ROWS if row["split"] == "train"])
+    write_rows("a.csv", [row | dict(leakage="") for row in read_rows("run/test.csv") + read_rows("run/val.csv")[:12]])
+    run_evaluate("a.csv", "--origin", run, *manifest_flags)
+    assert "a validation patient's id is on 12 of the scans" in read_report()
+
+
+@pytest.mark.parametrize("source", ["scratch", "imagenet", "chexpert", "hub", "file", "moco", "supervised"])
+@pytest.mark.parametrize("arguments", [["run"], ["a.csv", "--origin", "run"]])
+def test_pretraining_patients_without_a_record_are_a_limitation(tmp_path, source, arguments):
+    mock_runs.write_split_run(tmp_path / "run", ROWS, summary=dict(encoder_source=source))
+    write_rows("a.csv", [row | dict(leakage="") for row in read_rows("run/test.csv")])
+    run_evaluate(*arguments)
+    assert (", overlap " in read_report()) == (source not in ("scratch", "imagenet"))
+    assert ("trained on CheXpert, could not be checked" in read_report()) == (source == "chexpert")

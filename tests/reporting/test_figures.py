@@ -47,7 +47,7 @@ def test_training_figure_starts_at_epoch_0(tmp_path, drawn):
 def test_calibration_figure_needs_20_events_and_has_a_band_and_a_histogram(drawn, event_count):
     risks = np.random.default_rng(0).uniform(0.05, 0.3, 150)
     run_evaluate(write_scores("a.csv", (np.arange(150) < event_count).astype(int), risks))
-    assert ("calibration" in drawn) == (event_count == 20)
+    assert ("calibration" in drawn) == ("pointwise" in read_report()) == (event_count == 20)
     for axes in drawn["calibration"].axes if event_count == 20 else ():
         [band], [histogram] = axes.collections, axes.patches
         assert band.get_paths()[0].contains_point(axes.lines[0].get_xydata()[100])

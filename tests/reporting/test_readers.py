@@ -122,3 +122,31 @@ def test_a_blank_in_one_named_column_skips_only_that_scan():
     write_rows("wide.csv", [rows[0] | dict(a_score=""), *rows[1:]])
     metric_rows = run_evaluate("model.csv", "wide.csv:a_score,b_score")
     assert [int(metric_rows[name]["scans"]) for name in ("a_score", "b_score")] == [len(Y) - 1, len(Y)]
+
+
+@pytest.mark.parametrize("id_column", ["scan_id", "path"])
+def test_a_named_column_alone_takes_its_labels_from_the_flag(id_column):
+    write_rows(
+        "risks.csv", [dict(scan_id=row[id_column], risk=a) for row, a in zip(TEST_ROWS, RATINGS[0], strict=True)]
+    )
+    flags = ["m=risks.csv:risk", "--data", "m.csv", "--disjoint-patients"]
+    assert float(run_evaluate(*flags, "--labels", "any_ever")["m"]["auc"]) == pytest.approx(
+        roc_auc_score(Y, RATINGS[0])
+    )
+    assert "--labels" in get_error_message("evaluate", *flags, "--out", "report")
+
+
+@pytest.mark.parametrize("flags", [[], ["--data", "m.csv"]])
+def test_readings_that_match_no_scan_are_counted(flags):
+    unmatched = [dict(scan_id=f"other-{i}", reader=reader, score=3) for i in range(7) for reader in "AB"]
+    run_evaluate("model.csv", "--readers", write_rows("long.csv", make_long_rows() + unmatched), *flags)
+    assert "For A and B, 7 scans are excluded: the scan_id matches no scan" in read_report()
+
+
+def test_the_first_sentence_counts_the_scans_of_the_first_table():
+    rows = read_rows("model.csv")
+    write_rows("model.csv", [row | dict(any_ever="") for row in rows[:20]] + rows[20:])
+    run_evaluate("model.csv", "--readers", write_rows("long.csv", make_long_rows()))
+    first_screen, patients = read_report().partition("\n## ")[0], {row["patient_id"] for row in rows[20:]}
+    assert f"The cohort has {len(Y) - 20} scans of {len(patients)} patients" in first_screen
+    assert f"| Events / scans | {Y[20:].sum():g} / {len(Y) - 20} |" in first_screen

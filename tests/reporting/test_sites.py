@@ -43,7 +43,9 @@ def test_one_large_site_does_not_dominate_the_summary_or_a_comparison(tmp_path):
     for site in range(5):
         write_rows(sweep / f"outer-{site}/best/test.csv", np.array(read_rows("all.csv"))[sites == site])
     run_evaluate("sites", "other.csv", "--mean")
-    row, mean, *_ = read_rows("report/metrics.csv")
+    row, mean, other, _ = read_rows("report/metrics.csv")
+    assert float(other["auc"]) == pytest.approx(roc_auc_score(y, get_column(read_rows("other.csv"), "any_ever_score")))
+    assert other["sites"] == "" and "not predictions for a new site" in read_report()
     assert [float(row[name]) for name in ("auc", "low", "high")] == pytest.approx([0.67, 0.50, 0.81], abs=0.03)
     assert (mean["auc"], mean["low"], row["sites"]) == (row["auc"], row["low"], "5")
     pair, _ = read_rows("report/comparisons.csv")
