@@ -102,7 +102,7 @@ def _parse_columns(
         match = re.fullmatch(r"(.+):(time|[^:/]+(?=/))(?:/([^:]*))?", source) if is_outcome or name == "time" else None
         source, yes_text, no_text = match.groups() if match else (source, None, None)
         if is_outcome and not match and source in event_sources:
-            raise InputError(f"--columns {pair}: '{source}' can have only one event, unless you list each one's values")
+            raise InputError(f"--columns {pair}: '{source}' can have only one event, unless each has :YES/NO or :time")
         if is_outcome and name in sources:
             name = f"{name}={source}"
         event_sources |= {source} if is_outcome else set()

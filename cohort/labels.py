@@ -8,6 +8,7 @@ import numpy as np
 from cohort import timeline
 from cohort.follow_up import HOURS_SUFFIX
 from cohort.timeline import EventRecords, EventTiming, ScanRecords
+from utils.cli import InputError
 from utils.tables import MISSING_TOKENS, to_snake_case
 
 ADVERSE = ("icu", "intubation", "mortality")
@@ -64,7 +65,7 @@ def label_scans(
     timings = timeline.compute_event_timings(scans, events, names)
     timings["any"] = _combine_timings([timings[name] for name in adverse])
     unordered = {name: (timing.hours_until_event == 0) & (not event_after) for name, timing in timings.items()}
-    stay_end, censoring = _compute_follow_up_hours(scans, events, timings)
+    stay_end, common_censoring = _compute_follow_up_hours(scans, events, timings)
     scan_follows_censoring = np.isfinite(timings["censored"].hours_since_event)
     has_no_time = np.isnan(timeline.get_scan_times(scans).ms)
     admissions = None if "admission" in adverse else events.get("admission")
@@ -73,12 +74,21 @@ def label_scans(
     labels, observed_hours, is_censored = {}, {}, {}
     for name in (*adverse, "any", "oxygen"):
         timing = timings[name]
-        sources = [events[event] for event in (adverse if name == "any" else [name]) if event in events]
+        source_names = adverse if name == "any" else [name]
+        sources = [events[event] for event in source_names if event in events]
         blank = unordered[name] | timing.untimed | outside_stay | (not sources)
         for source in sources:  # even where another source has an event: else `any` would be known only where it is 1
             blank |= source.unknown
         has_no_windows = has_no_time | all(source.yes_no and np.isnan(source.times.ms).all() for source in sources)
-        is_unobserved = np.isfinite(censoring) & (timing.after_censoring | scan_follows_censoring)
+        is_unobserved = np.isfinite(common_censoring) & (timing.after_censoring | scan_follows_censoring)
+        if name != "any":
+            _check_discarded_events(scans, name, np.isfinite(timing.hours_until_event), is_unobserved)
+
+        # A survival table censors each event at a time of its own.
+        ends = [timeline.compute_hours_to_censoring(scans, events.get(f"{event} censored")) for event in source_names]
+        own_censoring = np.where(stay_end <= np.min(ends, 0), np.inf, np.min(ends, 0))
+        is_unobserved |= timing.hours_until_event > own_censoring
+        censoring = np.minimum(common_censoring, own_censoring)
         event_hours = np.where(is_unobserved, np.inf, timing.hours_until_event)
         for window, hours in WINDOWS.items():
             label = _compute_label(timing, event_hours, hours, censoring)
@@ -130,6 +140,21 @@ def label_scans(
         columns["order_unknown"] = timings["any"].assumed | oxygen.assumed
         rule_masks["may have been taken after their event: they are marked in order_unknown"] = columns["order_unknown"]
     return columns, observed_hours, {rule: int(mask.sum()) for rule, mask in rule_masks.items() if mask.any()}
+
+
+def _check_discarded_events(scans: ScanRecords, name: str, has_event: np.ndarray, is_unobserved: np.ndarray) -> None:
+    """Print the number of patients whose event follows their censoring. Reject the records if most events do."""
+    patients = np.array(scans.patients, object)
+    event_count = len(set(patients[has_event]))
+    discarded_count = event_count - len(set(patients[has_event & ~is_unobserved]))
+    message = f"{discarded_count:,} of {event_count:,} patients with {name} have it after their censored time"
+    if 2 * discarded_count > event_count:
+        raise InputError(
+            f"{message}, so most {name} events would be discarded. If censored is a date such as 'last known alive', "
+            "blank it for the patients with an event; if follow-up did end then, remove the later events"
+        )
+    if discarded_count:
+        print(f"{message}, so those events are discarded")
 
 
 def _combine_timings(timings: Sequence[EventTiming]) -> EventTiming:

@@ -87,13 +87,20 @@ def read_outcomes(
 
     events = {}
     merged = {name: _merge_cells(table, parsed_columns, group) for name, parsed_columns in columns.items()}
-    for name, (rows, times, unknown) in merged.items():
+    for name, (times, happened, censored, unknown) in merged.items():
         if name == "mortality" and "discharge" in merged and np.isnan(times.ms).all():
-            times = _select_latest_times(merged["discharge"][1], group)  # a yes or no is the status at discharge
-        records = events[name] = timeline.extract_events(table, rows, times, by_stay)
+            times = _select_latest_times(merged["discharge"][0], group)
+            if count := len(set(group[happened & ~np.isnan(times.ms)])):
+                hint = "if some came later, as in 30-day mortality, give the times of death or omit discharge"
+                print(f"{table.path}: {count:,} deaths have no time, and are assumed to be at discharge; {hint}")
+        records = events[name] = timeline.extract_events(table, np.flatnonzero(happened), times, by_stay)
         records.unknown = np.append(unknown, True)[scan_rows]  # row -1: the patient has no row
         records.yes_no = any(column.times is None for column in columns[name])
         records.is_wide_format = records.exhaustive = True
+        if count := len(set(group[censored])):
+            print(f"{table.path}: {count:,} patients or stays have no {name}, and are censored at the time beside it")
+            events[f"{name} censored"] = timeline.extract_events(table, np.flatnonzero(censored), times, by_stay)
+            records.yes_no = bool(happened.any())  # without any event, the durations still give window labels
     return events
 
 
@@ -124,7 +131,7 @@ def _parse_column(table: Table, column: str, formats: ColumnFormats, scans_have_
     if column not in formats.time_columns:
         _check_status_codes(table, column, formats, scans_have_times)
     times = read_time_column(table, column, formats)
-    return _ParsedColumn(column, ~np.isnan(times.ms) | (flags == 1), flags == 0, unknown, times)
+    return _ParsedColumn(column, flags == 1, flags == 0, unknown, times)
 
 
 def _parse_flags(table: Table, column: str, formats: ColumnFormats) -> _ParsedColumn:
@@ -188,32 +195,42 @@ def read_time_column(table: Table, column: str, formats: ColumnFormats, sentinel
 
 def _merge_cells(
     table: Table, columns: Sequence[_ParsedColumn], group: np.ndarray
-) -> tuple[np.ndarray, Times, np.ndarray]:
-    """Merge one event's cells by `group`. Return the rows with events, each row's time, and the unknown rows."""
+) -> tuple[Times, np.ndarray, np.ndarray, np.ndarray]:
+    """Merge one event's cells by `group`. Return each row's time, and the masks of events, censorings and unknowns."""
 
-    def broadcast_to_group(mask: np.ndarray) -> np.ndarray:
-        return np.isin(group, group[mask])
-
-    yes, no = np.any([column.yes for column in columns], 0), np.any([column.no for column in columns], 0)
-    for column in columns:
-        if (conflicts := column.no & broadcast_to_group(yes)).any():
-            row = int(conflicts.argmax())
-            raise make_conflict_error(table, column.name, row, int((yes & (group == group[row])).argmax()))
+    def broadcast_to_group(masks: Sequence[np.ndarray]) -> np.ndarray:
+        return np.isin(group, group[np.any(masks, 0)])
 
     time_columns = [(column.name, column.times) for column in columns if column.times is not None]
     if len(time_columns) > 1:
         names = " and ".join(name for name, _ in time_columns)
         raise InputError(f"{table.path}: {names} hold times of the same event; rename one with --columns")
     name, times = time_columns[0] if time_columns else ("", timeline.make_missing_times(len(table)))
+    first = reduce_by_group(np.fmin, times.ms, group)
+    has_time = ~np.isnan(first)
+
+    # A no beside a time is a censoring. If most are, the times are follow-up durations, and imply no event.
+    yes = broadcast_to_group([column.yes for column in columns])
+    no = broadcast_to_group([~column.unknown & (column.times is None) for column in columns]) & ~yes
+    is_survival_table = 2 * (no & has_time).sum() > no.sum()
+    happened = yes | (has_time & ~no & ~is_survival_table)
+    censored = no & (has_time | is_survival_table)
+
+    for column in columns:
+        if (conflicts := column.no & happened).any():
+            row = int(conflicts.argmax())
+            is_event = np.any([other.yes for other in columns], 0) if yes[row] else ~np.isnan(times.ms)
+            raise make_conflict_error(table, column.name, row, int((is_event & (group == group[row])).argmax()))
     # In a REDCap export, each of a patient's rows is a visit or a repeated form, and may hold another event.
     may_repeat = any(column.startswith("redcap_") for column in table.columns) and get_event_name(name) != "mortality"
-    first = reduce_by_group(np.fmin, times.ms, group)
-    if not may_repeat and (conflicts := times.ms > first).any():
+    if (conflicts := (times.ms > first) & (censored | (not may_repeat))).any():
         row = int(conflicts.argmax())
         raise make_conflict_error(table, name, row, int(((times.ms == first) & (group == group[row])).argmax()))
 
-    unknown = broadcast_to_group(np.any([column.unknown for column in columns], 0)) & ~broadcast_to_group(yes | no)
-    return np.flatnonzero(~np.isnan(times.ms) | (yes & np.isnan(first))), times, unknown
+    is_known = happened | broadcast_to_group([column.no for column in columns])
+    unknown = broadcast_to_group([column.unknown for column in columns]) & ~is_known
+    is_record = ~np.isnan(times.ms) | ~has_time  # a blank beside another row's time is not a second record
+    return times, happened & is_record, censored & is_record, unknown
 
 
 def make_conflict_error(table: Table, column: str, row: int, other_row: int) -> InputError:

@@ -150,7 +150,7 @@ def check_stay_overlap(keys: list[tuple[str, str]], scan_times: Times, events: M
     discharged = set(get_event_keys(events["discharge"])) if "discharge" in events else set()
     for name, records in events.items():
         for key, ms in zip(get_event_keys(records), records.times.ms.tolist(), strict=True):
-            if records.stays and name != "censored" and not (name == "mortality" and key in discharged):
+            if records.stays and not name.endswith("censored") and not (name == "mortality" and key in discharged):
                 points.append((key, ms))
     stay_times = defaultdict(list)
     for key, ms in points:
@@ -241,6 +241,13 @@ def find_scans_outside_stays(
     readmitted = np.isfinite(discharge.hours_until_event) | (since_admission < since_discharge)
     after_last_discharge = np.isfinite(since_discharge) & ~readmitted
     return outside | ((before_admission | after_last_discharge) & (admission.hours_until_event > ADMISSION_MARGIN))
+
+
+def compute_hours_to_censoring(scans: ScanRecords, records: EventRecords | None) -> np.ndarray:
+    """Return the hours to each scan's censoring in `records`: negative if it is past, and 0 if it has no time."""
+    adjacent = _find_adjacent_events(scans, records or make_empty_events())
+    hours = np.where(np.isinf(adjacent.hours_since_event), adjacent.hours_until_event, -adjacent.hours_since_event)
+    return np.where(adjacent.untimed, 0, hours)
 
 
 def compute_hours_to_last_record(scans: ScanRecords, events: Mapping[str, EventRecords]) -> np.ndarray:

@@ -119,6 +119,28 @@ def test_an_event_after_censoring_is_not_observed(tmp_path):
     assert join_cells(rows, "any_observed_hours") == ["10", "0", "10", "60"]
 
 
+def prepare_last_known_alive(directory, early_count, **options):
+    """Prepare 30 deaths, of which the first `early_count` come a day after the date that is given as `censored`."""
+    scans = SCANS + "|".join(f"{p}-{day}.png,{p},2020-03-0{day}" for p in range(30) for day in (1, 2))
+    rows = [f"{p},2020-03-05,2020-03-0{4 if p < early_count else 5}" for p in range(30)]
+    patients = "|".join(["patient_id,death,Date last known alive", *rows])
+    flags = ["--columns", "censored=Date last known alive"]
+    return run_prepare(directory, scans, None, *flags, patients=patients, **options)
+
+
+def test_events_after_censoring_are_counted(tmp_path, capsys):
+    assert join_cells(prepare_last_known_alive(tmp_path, 15), "mortality_ever") == ["?"] * 30 + ["1"] * 30
+    assert "15 of 30 patients with mortality have it after their censored time" in capsys.readouterr().out
+
+
+def test_censoring_that_discards_most_events_is_rejected(tmp_path):
+    message = prepare_last_known_alive(tmp_path, 24, runner=get_error_message)
+    assert "24 of 30 patients with mortality" in message and "last known alive" in message
+    events = EVENTS + "1,censored,10|1,icu,30|2,censored,10|2,icu,30|3,icu,30|3,death,50"
+    message = run_prepare(tmp_path, SCANS + "a,1,0|b,2,0|c,3,0", events, runner=get_error_message)
+    assert "2 of 3 patients with icu" in message
+
+
 def test_an_event_on_the_date_of_censoring_is_observed(tmp_path):
     events = EVENTS + "1,censored,2020-03-16|1,icu,2020-03-16 20:00|2,censored,2020-03-16|2,icu,2020-03-17 01:00"
     rows = run_prepare(tmp_path, SCANS + "a,1,2020-03-14 08:00|b,2,2020-03-14 08:00", events)

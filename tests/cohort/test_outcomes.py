@@ -1,3 +1,5 @@
+import re
+
 import pytest
 from export_tables import EVENTS, SCANS, join_cells, run_prepare
 from helpers import get_error_message
@@ -108,3 +110,57 @@ def test_a_death_at_discharge_has_the_time_of_discharge(tmp_path):
     rows = run_prepare(tmp_path, DATED_SCANS, None, *columns, patients=patients)
     names = ["mortality_24h", "mortality_48h", "mortality_ever", "any_96h", "mortality_observed_hours"]
     assert join_cells(rows, *names) == ["0 1 1 1 36", "0 0 0 0 26", "? ? 1 ? ?"]
+
+
+@pytest.mark.parametrize(
+    "columns, expected",
+    [
+        ("mortality=died_30d discharge=left_at", ["2 deaths"]),
+        ("mortality=died_30d", []),
+        ("mortality=died_30d mortality=left_at", []),
+    ],
+)
+def test_deaths_that_take_the_time_of_discharge_are_counted(tmp_path, capsys, columns, expected):
+    patients = "patient_id,died_30d,left_at|A,1,2020-03-16|A,1,2020-03-16|B,1,2020-03-17|C,0,2020-03-18|D,1,"
+    run_prepare(tmp_path, DATED_SCANS, None, "--columns", *columns.split(), patients=patients)
+    assert re.findall(r"(\d+ deaths).*assumed to be at discharge", capsys.readouterr().out) == expected
+
+
+@pytest.mark.parametrize(
+    "columns, statuses",
+    [
+        ("icu=duration icu=status", "1,0,0"),
+        ("icu=status icu=duration", "yes,no,no"),
+        ("icu=duration icu=status:2/1", "2,1,1"),
+        ("icu=duration icu=status:x/", "x,,"),
+    ],
+)
+def test_a_survival_table_equals_an_events_table(tmp_path, capsys, columns, statuses):
+    scans = OFFSET_SCANS + "|d,B,20|e,B,60"
+    expected = run_prepare(tmp_path, scans, EVENTS + "A,icu,36|B,censored,50|C,censored,200")
+    patients = "patient_id,duration,status|A,36,{}|B,50,{}|C,200,{}".format(*statuses.split(","))
+    rows = run_prepare(tmp_path, scans, None, "--columns", *columns.split(), patients=patients)
+    assert join_cells(rows, *expected[0]) == join_cells(expected, *expected[0])
+    assert join_cells(rows, "icu_48h", "icu_72h", "icu_observed_hours")[:3] == ["1 1 36", "0 ? 50", "0 0 200"]
+    assert "2 patients or stays have no icu, and are censored" in capsys.readouterr().out
+
+
+def test_a_survival_table_censors_each_event_at_its_own_time(tmp_path):
+    patients = "patient_id,icu_time,icu_status,os_time,os_status|A,30,1,80,0|B,30,0,30,1|C,30,0,80,1"
+    columns = "icu=icu_time icu=icu_status mortality=os_time mortality=os_status".split()
+    rows = run_prepare(tmp_path, OFFSET_SCANS, None, "--columns", *columns, patients=patients)
+    names = ["icu_48h", "mortality_72h", "mortality_96h", "any_96h", "any_observed_hours"]
+    assert join_cells(rows, *names) == ["1 0 ? 1 30", "0 1 1 1 30", "? 0 1 ? 30"]
+
+
+@pytest.mark.parametrize(
+    "rows, expected",
+    [
+        ("A,36,|B,,0|C,50,0|D,70,0", ["? ?", "? ?", "0 ?"]),  # durations: A has no status, and B no follow-up
+        ("A,36,|B,,0|C,50,0|D,,0", ["1 1", "0 0", "0 ?"]),  # event times: A's implies the event
+    ],
+)
+def test_a_blank_beside_a_time_or_a_no_depends_on_the_kind_of_table(tmp_path, rows, expected):
+    flags = ["--columns", "icu=hours_to", "icu=status"]
+    rows = run_prepare(tmp_path, OFFSET_SCANS, None, *flags, patients=f"patient_id,hours_to,status|{rows}")
+    assert join_cells(rows, "icu_48h", "icu_ever") == expected
