@@ -1,5 +1,6 @@
 """Read the public data sets, in the layouts in which they are downloaded."""
 
+import hashlib
 import os
 import re
 from collections import defaultdict
@@ -19,11 +20,15 @@ from utils.times import CALENDAR, DAY, HOUR, Times, convert_days, read_times, re
 MIMIC_RENAMES = [("patient_id", "subject_id"), ("stay_id", "hadm_id")]  # MIMIC's stay_id column is an ICU stay
 RALO_RENAMES, RALO_EXTENT, SEVERE_EXTENT = [("patient_id", "Subject_ID")], "Total GEOGRAPHIC", 6
 INTUBATION, VENTILATION = "224385", "225792"  # procedure items; the first alone misses most intubations
+RALO_ROW_COUNT = 2373
+RALO_DIGEST = "4500aa8166794a28"  # of the ids and times, in order
 
 
 def _find_file(root: Path, *patterns: str) -> Path:
+    """Return the first match in `root`, or else in the only subdirectory that has one, as an archive unpacks."""
     for pattern in patterns:
-        if matches := sorted(root.glob(pattern)):
+        matches = sorted(root.glob(pattern)) or sorted(root.glob(f"*/{pattern}"))
+        if len({match.parent for match in matches}) == 1:
             return matches[0]
     raise InputError(f"{root}: no {' or '.join(patterns)} here; name the directory that holds it")
 
@@ -45,22 +50,23 @@ def read_hannover(root: Path) -> tuple[ScanRecords, dict[str, EventRecords]]:
         known = table.read_numbers(name.replace("_val", "_offset")) <= 0  # a later value would leak the future
         out_of_range = {"-inf": np.nan, "inf": np.nan}
         columns[name] = np.where(known, table.read_numbers(name, out_of_range), np.nan)
-    scans = ScanRecords(ids, patients, [f"{root}/png/{name}.png" for name in ids], convert_days(day), columns=columns)
-    return scans, events
+    paths = [f"{table.path.parent}/png/{name}.png" for name in ids]
+    return ScanRecords(ids, patients, paths, convert_days(day), columns=columns), events
 
 
 def read_ralo(root: Path) -> tuple[ScanRecords, dict[str, EventRecords]]:
     """Read RALO. `severe` is a patient's first scan with a mean extent of 6 or more; the last scan ends follow-up."""
     table = read_table(_find_file(root, "ralo-dataset-metadata.csv*"), ["patient_id", "Exam_DateTime"], RALO_RENAMES)
     ids, patients = [f"{row}.jpg" for row in range(len(table))], table.read_join_ids("patient_id")
-    if (root / f"CXR_images_scored/{len(table)}.jpg").exists():
-        raise InputError(f"{table.path}: fewer rows than images; row N describes N.jpg, so use the table as downloaded")
+    table.read_ids("Exam_DateTime")  # a row without a time, such as a total, is not a scan
+    times = read_times(table, "Exam_DateTime")
+    _check_ralo_rows(table, times)
     totals = [table.replace_columns({name: table.columns[name]}) for name in table.find_columns(RALO_EXTENT)]
     if len(totals) != 2:
         raise InputError(f"{table.path}: expected two columns '{RALO_EXTENT}', one for each radiologist")
     extent_a, extent_b = (total.read_numbers(RALO_EXTENT, required=True) for total in totals)
-    extent, times = (extent_a + extent_b) / 2, read_times(table, "Exam_DateTime")
-    scans = ScanRecords(ids, patients, [f"{root}/CXR_images_scored/{name}" for name in ids], times)
+    extent = (extent_a + extent_b) / 2
+    scans = ScanRecords(ids, patients, [f"{table.path.parent}/CXR_images_scored/{name}" for name in ids], times)
     scans.columns = dict(view=["AP"] * len(ids), extent=extent, extent_a=extent_a, extent_b=extent_b)
     scans.findings = {"severe_now": extent >= SEVERE_EXTENT}
     patient_indices = encode_ids(patients)
@@ -72,19 +78,31 @@ def read_ralo(root: Path) -> tuple[ScanRecords, dict[str, EventRecords]]:
     return scans, {name: extract_events(table, rows[name], times, by_stay=False) for name in rows}
 
 
+def _check_ralo_rows(table: Table, times: Times) -> None:
+    """Reject a table whose rows were deleted, added or reordered: only its index links a row to an image."""
+    hint = "row N describes N.jpg, so use the table as downloaded"
+    if (table.path.parent / f"CXR_images_scored/{len(table)}.jpg").exists():
+        raise InputError(f"{table.path}: fewer rows than images; {hint}")
+    rows = (f"{patient.upper()},{ms // 1000:.0f}\n" for patient, ms in zip(table["patient_id"], times.ms, strict=True))
+    if len(table) >= RALO_ROW_COUNT and hashlib.sha256("".join(rows).encode()).hexdigest()[:16] != RALO_DIGEST:
+        raise InputError(
+            f"{table.path}: its ids and times are not RALO's, as rows were sorted, added or edited; {hint}"
+        )
+
+
 def read_nih(root: Path) -> ScanRecords:
     """Read ChestX-ray14. It gives the order of scans but not their times, so the manifest has no `hours`."""
     file = _find_file(root, "Data_Entry_2017_v2020.csv*", "Data_Entry_2017*.csv*")
     table = read_table(file, ["Image Index", "Patient ID"])
     ids, patients = table.read_ids("Image Index", unique=True), table.read_ids("Patient ID")
-    directories = [root / "images", *root.glob("images_*/images")]
+    directories = [file.parent / "images", *file.parent.glob("images_*/images")]
     locations = {name: directory for directory in directories if directory.is_dir() for name in os.listdir(directory)}
     findings = table.convert_column("Finding Labels", lambda cell: {to_snake_case(name) for name in cell.split("|")})
     scans = ScanRecords(ids, patients, [f"{locations.get(name, directories[0])}/{name}" for name in ids])
     scans.findings = {name: np.array([name in names for names in findings], np.float32) for name in NIH_FINDINGS}
     sex = table["Patient Sex" if "Patient Sex" in table else "Patient Gender"]
     scans.columns = dict(follow_up=table["Follow-up #"], age=table["Patient Age"], sex=sex, view=table["View Position"])
-    if (test_list := root / "test_list.txt").exists():
+    if (test_list := file.parent / "test_list.txt").exists():
         test = {Path(name).stem for name in test_list.read_text().split()}
         scans.splits = {patient: "test" for patient, name in zip(patients, ids, strict=True) if Path(name).stem in test}
     return scans
@@ -103,6 +121,7 @@ def read_chexpert(root: Path, uncertain: float) -> ScanRecords:
     scans = ScanRecords([], [], [], columns={"age": [], "sex": [], "view": []})
     findings = []
     # Stanford ships the tables in the first of four batch directories, and the training patients in the other three.
+    root = _find_file(root, "train.csv*").parent
     base = root.parent if re.search(r"batch \d", root.name) else root
     patterns = ["train/patient*", "valid/patient*", "*batch */patient*", "*batch */*/patient*"]
     directories = {directory.name: directory for pattern in patterns for directory in base.glob(pattern)}
@@ -113,7 +132,7 @@ def read_chexpert(root: Path, uncertain: float) -> ScanRecords:
         return match
 
     for name in ("train.csv", "valid.csv"):
-        table = read_table(_find_file(root, f"{name}*", f"*batch */{name}*"), ["Path", "Frontal/Lateral"])
+        table = read_table(_find_file(root, f"{name}*"), ["Path", "Frontal/Lateral"])
         table.read_ids("Path", unique=True)
         matches = table.convert_column("Path", parse_path)
         scans.ids += [match[0] for match in matches]
@@ -134,6 +153,7 @@ def read_chexpert(root: Path, uncertain: float) -> ScanRecords:
 
 def read_mimic(root: Path, uncertain: float) -> ScanRecords:
     metadata = read_table(_find_file(root, "mimic-cxr-*-metadata.csv*"), ["dicom_id", "subject_id", "study_id"])
+    root = metadata.path.parent
     split_table = read_table(_find_file(root, "mimic-cxr-*-split.csv*"), ["dicom_id", "split"])
     reports = read_table(_find_file(root, "mimic-cxr-*-chexpert.csv*"), ["study_id"])
     ids = metadata.read_ids("dicom_id", unique=True)

@@ -112,6 +112,47 @@ def test_ralo_with_a_deleted_row_is_rejected(tmp_path):
     assert "fewer rows than images" in get_error_message("prepare", *flags)
 
 
+def test_ralo_with_a_total_row_is_rejected(tmp_path):
+    table = public_layouts.write_ralo_layout(tmp_path, patient_count=2) / "ralo-dataset-metadata.csv"
+    table.write_text(table.read_text() + "\nTotal,,17,6,,21,6,")
+    flags = ["--dataset", "ralo", "--root", tmp_path, "--out", tmp_path / "m.csv"]
+    assert re.search("line 9: .*remove the row", get_error_message("prepare", *flags))
+
+
+def write_edited_ralo_table(real_data, directory, edit_rows, encoding="utf-8", **dialect):
+    with open(real_data / "ralo/ralo-dataset-metadata.csv", newline="") as file:
+        _, header, *rows = csv.reader(file)
+    with open(directory / "ralo-dataset-metadata.csv", "w", encoding=encoding, newline="") as file:
+        csv.writer(file, **dialect).writerows([header, *edit_rows(rows)])
+
+
+@pytest.mark.parametrize(
+    "edit_rows", [sorted, reversed, lambda rows: [["Total", *rows[0][1:]], *rows]], ids=["sorted", "reversed", "total"]
+)
+def test_ralo_with_moved_rows_is_rejected(real_data, tmp_path, edit_rows):
+    write_edited_ralo_table(real_data, tmp_path, edit_rows)
+    flags = ["--dataset", "ralo", "--root", tmp_path, "--out", tmp_path / "m.csv"]
+    assert "sorted, added or edited" in get_error_message("prepare", *flags)
+
+
+def test_ralo_is_accepted_as_a_spreadsheet_saves_it(real_data, tmp_path):
+    write_edited_ralo_table(real_data, tmp_path, list)
+    expected = prepare_dataset(tmp_path, "ralo", tmp_path)
+    write_edited_ralo_table(real_data, tmp_path, list, "utf-16", delimiter=";", quoting=csv.QUOTE_ALL)
+    assert prepare_dataset(tmp_path, "ralo", tmp_path) == expected
+
+
+@pytest.mark.parametrize("name", ["ralo", "mimic", "chexpert"])
+def test_a_data_set_is_found_in_the_directory_that_its_archive_creates(tmp_path, name):
+    write_layout = getattr(public_layouts, f"write_{name}_layout")
+    write_layout(tmp_path / "download/RALO-Dataset")
+    rows = prepare_dataset(tmp_path, name, tmp_path / "download")
+    assert {(tmp_path / row["path"]).exists() for row in rows} == {True}
+    write_layout(tmp_path / "download/copy")
+    flags = ["--dataset", name, "--root", tmp_path / "download", "--out", tmp_path / "m.csv"]
+    assert "name the directory that holds it" in get_error_message("prepare", *flags)
+
+
 def test_nih_first_effusion(real_data, tmp_path):
     nih = real_data / "nih"
     tables = ["--scans", nih / "scans.csv", "--events", nih / "events.csv"]
