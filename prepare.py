@@ -21,7 +21,7 @@ from typing import Any
 import numpy as np
 
 from cohort import exports, public_data, splits, timeline
-from cohort.labels import ADVERSE, OTHER_EVENTS, TASKS, WINDOWS, label_scans, normalize_event_name
+from cohort.labels import ADVERSE, OTHER_EVENTS, TASKS, WINDOWS, is_lateral, label_scans, normalize_event_name
 from cohort.manifest import format_exclusions
 from cohort.timeline import EventRecords, ScanRecords
 from utils import cli, times
@@ -91,6 +91,15 @@ def read_dataset(name: str, root: Path, uncertain: float) -> tuple[ScanRecords, 
     return public_data.read_mimic(root, uncertain), {}
 
 
+def count_repeated_exposures(scans: ScanRecords) -> int:
+    """Return the number of frontal scans within 60 s after another of their patient, plus that of lateral scans."""
+    scan_times = timeline.get_scan_times(scans)
+    seconds = np.where(scan_times.date_only, np.nan, scan_times.ms) / 1000
+    group = 2 * encode_ids(scans.patients) + is_lateral(scans.columns["view"])
+    order = np.lexsort((seconds, group))
+    return int(((np.diff(group[order]) == 0) & (np.diff(seconds[order]) <= 60)).sum())
+
+
 def print_counts(manifest: Mapping[str, Any], adverse: Sequence[str]) -> None:
     """Print the cohort's counterparts of the paper's Table 1 and Figure 1."""
     patient = encode_ids(manifest["patient_id"])
@@ -116,8 +125,7 @@ def print_counts(manifest: Mapping[str, Any], adverse: Sequence[str]) -> None:
 @cli.handle_errors
 def main(argv: Sequence[str] | None = None) -> None:
     args = parse_args(argv)
-    public_tables = args.root.glob("*.csv*") if args.root else []
-    protect_inputs(args.out, [args.scans, args.events, args.patients, *public_tables])
+    protect_inputs(args.out, [args.scans, args.events, args.patients])
     if args.scans:
         export = exports.Export(**{field.name: getattr(args, field.name) for field in fields(exports.Export)})
         scans, events = exports.read_export(export, args.adverse)
@@ -132,6 +140,10 @@ def main(argv: Sequence[str] | None = None) -> None:
     if args.test_after:
         scans.splits, spanning_count = splits.split_by_date(scans, args.test_after)
         print(f"{spanning_count:,} patients have scans on both sides of {args.test_after}, and are not in test")
+
+    if scans.from_dicom and (pair_count := count_repeated_exposures(scans)):
+        hint = "if they are two series of one exposure, remove one series, or it is counted twice"
+        print(f"{pair_count:,} pairs of scans of one patient and view are at most 60 seconds apart; {hint}")
 
     hours = times.compute_elapsed_hours(scans.patients, scans.times) if scans.times else None
     scans, events = timeline.validate_timeline(scans, events)

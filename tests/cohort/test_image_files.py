@@ -199,6 +199,20 @@ def test_skipped_files_are_counted_in_the_manifest(tmp_path):
     assert row["excluded_source_rows"] == '{"of other modalities": 1}'
 
 
+def test_a_second_series_of_an_exposure_is_counted(tmp_path, capsys):
+    headers = [
+        dict(StudyTime="083055", ViewPosition="AP"),
+        dict(StudyTime="083058", ViewPosition="LL"),
+        dict(StudyTime="083102", SeriesDescription="Edge enhanced"),
+        dict(StudyTime="084000"),
+        dict(StudyTime="084000", PatientID="008"),
+        dict(StudyTime="084000", PatientID="008"),
+        *[dict(StudyDate="20200315", StudyTime="")] * 2,
+    ]
+    assert len(prepare_dicom(tmp_path, headers)) == 8
+    assert "\n2 pairs of scans" in capsys.readouterr().out
+
+
 def test_an_image_cache_hides_only_its_entries(tmp_path):
     paths = [tmp_path / name for name in ("16px/00/c.png", "a.png", "images/b.png")]
     for path in paths:
