@@ -76,6 +76,10 @@ def read_outcomes(
         if any(cell.casefold() not in MISSING_TOKENS for cell in table[column]):
             parsed = _parse_column(table, column, formats, scans_have_times=scans.times is not None)
             columns.setdefault(get_event_name(column), []).append(parsed)
+    for column in list_outcome_columns(table, event_names):
+        parsed_columns = columns.get(get_event_name(column), [])
+        if all(other.name != column and other.times is not None for other in parsed_columns) and parsed_columns:
+            raise InputError(f"{table.path}: {column} has no values, so no time can be told from a censoring; omit it")
     if not columns:
         return {}
 

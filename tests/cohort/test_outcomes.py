@@ -164,3 +164,10 @@ def test_a_blank_beside_a_time_or_a_no_depends_on_the_kind_of_table(tmp_path, ro
     flags = ["--columns", "icu=hours_to", "icu=status"]
     rows = run_prepare(tmp_path, OFFSET_SCANS, None, *flags, patients=f"patient_id,hours_to,status|{rows}")
     assert join_cells(rows, "icu_48h", "icu_ever") == expected
+
+
+def test_durations_beside_an_empty_status_column_are_rejected(tmp_path):
+    patients = "patient_id,duration,status|A,36,|B,50,|C,200,"
+    flags = ["--columns", "icu=duration", "icu=status"]
+    message = run_prepare(tmp_path, OFFSET_SCANS, None, *flags, patients=patients, runner=get_error_message)
+    assert "icu=status has no values" in message
