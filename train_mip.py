@@ -125,7 +125,7 @@ def main(argv: Sequence[str] | None = None, preloaded: Pretrained | None = None)
                 model.standardize.mean[:], model.standardize.std[:] = regression.compute_feature_statistics(h)
             if flags.initialization == "regression":
                 regression.fit_classifier(evaluator, True, dataset.has_pretraining_overlap(pretrained.record))
-            elif train.columns and start["initialization"] == "zero":
+            elif start["initialization"] == "zero":  # the base rates under censoring, and any clinical weights
                 regression.fit_classifier(evaluator, with_features=False)
             if is_frozen and flags.epochs and flags.initialization == "regression":  # the solution is epoch 0
                 stopping.update_best_weights(0, evaluator.compute_val_metrics()["val_loss"], run.get_trainable_state())

@@ -18,7 +18,8 @@ import models
 from cohort import manifest
 from cohort.splits import FOLDS
 from imaging.cache import ImageReader, get_cache_side
-from training import features
+from inference.features import FeatureCache
+from pretrained.sources import compute_encoder_digest
 from utils.tables import read_table
 
 
@@ -37,9 +38,9 @@ def main() -> None:
     model = models.load(args.sweeps[0] / "outer-0/best")
     scans = manifest.read_task(args.data, str(model.task), model.labels, [], manifest.SplitOptions())
     scans = scans.select_rows(np.flatnonzero(scans.in_task))
-    images = ImageReader(args.cache, get_cache_side(model.encoder), 0, False).load_images(scans.paths.tolist())
-    feature_cache = features.FrozenFeatureCache(model.encoder, compute_encoder_digest(model.encoder), images)
-    h = feature_cache.get_features(np.arange(len(images)))
+    images = ImageReader(args.cache, get_cache_side(model.encoder), 0, False).fill_cache(scans.paths.tolist())
+    feature_cache = FeatureCache(model.encoder, compute_encoder_digest(model.encoder), images)
+    h = feature_cache.read_features(np.arange(len(images)))
 
     results: dict[str, list[tuple[float, float]]] = {}
     for fold in range(FOLDS):

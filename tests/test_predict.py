@@ -115,6 +115,7 @@ def test_documented_python_gives_the_risks_of_the_script(trained_run_directory, 
         np.testing.assert_allclose(actual[name], list(expected.values()), atol=1e-5)
     assert actual["shape"].tolist() == [3, 1024]
     initial, trained_model = models.load(trained_run_directory / "moco"), models.load(tmp_path / "my_model.pt")
+    assert models.load(tmp_path / "my_encoder.pt").encoder.features.norm0.num_batches_tracked == 2
     assert trained_model.labels == ["any_24h", "any_96h"]
     assert 0 < (trained_model.encoder.features.conv0.weight - initial.encoder.features.conv0.weight).abs().max() < 1e-2
 

@@ -1,5 +1,6 @@
 """Fits under censoring, against the true risk of a simulated cohort."""
 
+import itertools
 import math
 import types
 
@@ -8,6 +9,7 @@ import pytest
 import torch
 from helpers import read_rows, read_summary, run_script, write_rows
 from PIL import Image
+from scipy import stats
 
 import models
 from training import regression
@@ -16,29 +18,31 @@ TRUE_RISK = 0.38
 LABELS = ["icu_24h", "icu_48h", "icu_72h", "icu_96h"]
 
 
+def write_cohort(directory, site, patient_count, test_count, mean_follow_up_hours, rng):
+    """Return a manifest with independent censoring. Its images are uninformative, and those of a split are equal."""
+    scans, events = [], []
+    for split in ("train", "test"):
+        Image.fromarray(rng.integers(256, size=(32, 32), dtype=np.uint8)).save(directory / f"{site}-{split}.png")
+    for i in range(patient_count):
+        split, patient = "test" if i < test_count else "train", f"{site}{i}"
+        scans.append(dict(scan_id=patient, path=f"{site}-{split}.png", patient_id=patient, time=0, split=split))
+        event, censoring = rng.exponential(-96 / math.log(1 - TRUE_RISK)), rng.exponential(mean_follow_up_hours)
+        name = "icu" if event < censoring else "censored"
+        events.append(dict(patient_id=patient, event=name, time=min(event, censoring)))
+    tables = [
+        "--scans",
+        write_rows(directory / "scans.csv", scans),
+        "--events",
+        write_rows(directory / "e.csv", events),
+    ]
+    run_script("prepare", *tables, "--time-format", "hours", "--out", directory / f"{site}.csv")
+    return directory / f"{site}.csv"
+
+
 @pytest.fixture(scope="module")
 def cohorts(tmp_path_factory):
-    """Return two manifests of 2,500 patients with uninformative images, censored after a mean of 90 hours."""
-    directory, rng, manifests = tmp_path_factory.mktemp("censoring"), np.random.default_rng(0), []
-    for site in "ab":
-        scans, events = [], []
-        for i in range(20):
-            Image.fromarray(rng.integers(256, size=(32, 32), dtype=np.uint8)).save(directory / f"{site}{i}.png")
-        for i in range(2500):
-            is_test, patient = i < 10, f"{site}{i}"
-            path = f"{site}{i if is_test else 10 + i % 10}.png"
-            scans.append(dict(scan_id=patient, path=path, patient_id=patient, time=0, split=["train", "test"][is_test]))
-            event, censoring = rng.exponential(-96 / math.log(1 - TRUE_RISK)), rng.exponential(90)
-            name = "icu" if event < censoring else "censored"
-            events.append(dict(patient_id=patient, event=name, time=min(event, censoring)))
-        tables = [
-            write_rows(directory / f"{name}.csv", rows) for name, rows in dict(scans=scans, events=events).items()
-        ]
-        manifests.append(directory / f"{site}.csv")
-        run_script(
-            "prepare", "--scans", tables[0], "--events", tables[1], "--time-format", "hours", "--out", manifests[-1]
-        )
-    return manifests
+    directory, rng = tmp_path_factory.mktemp("censoring"), np.random.default_rng(0)
+    return [write_cohort(directory, site, 2500, 10, 90, rng) for site in "ab"]
 
 
 def train_model(manifest, name, *flags):
@@ -57,6 +61,43 @@ def test_training_and_calibration_give_the_true_risk(flags, cohorts, tiny_densen
     assert risk == pytest.approx(TRUE_RISK, abs=0.04) and read_summary(run)["censoring_weights"]
     _, calibrated_risk = train_model(cohorts[1], f"{run.name}-calibrated", "--init", run, "--mode", "calibrate")
     assert calibrated_risk == pytest.approx(TRUE_RISK, abs=0.04)
+
+
+def compute_kaplan_meier_risk(rows, window):
+    hours, is_event = np.array([(float(row["icu_observed_hours"]), row["icu_ever"] == "1") for row in rows]).T
+    sample = stats.CensoredData(uncensored=hours[is_event == 1], right=hours[is_event == 0])
+    return stats.ecdf(sample).cdf.evaluate(window)
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_mean_risk_is_kaplan_meiers_and_the_report_needs_no_manifest(seed, tiny_densenet, tmp_path):
+    """The seed chooses the labels and the rate of censoring. Eight seeds cover each head, mode and script twice."""
+    rng = np.random.default_rng(seed)
+    labels = sorted(rng.choice(LABELS, 1 + seed % 3, replace=False))
+    table = write_cohort(tmp_path, "a", 500, 100, rng.choice([60, 120, 400]), rng)
+    script = ["finetune_single", "train_mip"][seed // 4]
+    mode = ["--mode cl", "--mode ft --epochs 1 --batch-size 100 --lr 1e-6"][seed // 2 % 2].split()
+    flags = ["--fold", "none", "--workers", 0, "--precision", "fp32"]
+    run = tmp_path / "run"
+    other_flags = ["--image-size", 32, "--head", ["linear", "hazard"][seed % 2], "--labels", *labels]
+    run_script(script, "--data", table, *mode, *flags, *other_flags, "--out", run)
+    runs = {run: table}
+    if "cl" in mode:
+        other_table = write_cohort(tmp_path, "b", 500, 10, 60, rng)
+        run_script(script, "--data", other_table, "--init", run, "--mode", "calibrate", *flags, "--out", tmp_path / "b")
+        runs[tmp_path / "b"] = other_table
+    for (directory, manifest), label in itertools.product(runs.items(), labels):
+        train_rows = [row for row in read_rows(manifest) if row["split"] != "test"]
+        risk = np.mean([float(row[f"{label}_score"]) for row in read_rows(directory / "test.csv")])
+        assert risk == pytest.approx(compute_kaplan_meier_risk(train_rows, int(label[4:6])), abs=0.015)
+
+    results = []
+    for data_flags in ([], ["--data", table]):
+        run_script(
+            "evaluate", run, *data_flags, "--bootstrap", 50, "--out", report := tmp_path / f"report-{len(results)}"
+        )
+        results.append({file.name: file.read_text() for file in report.glob("*.csv")})
+    assert "metrics.csv" in results[0] and results[0].items() <= results[1].items()
 
 
 def test_manifest_without_times_gives_the_true_risk(cohorts, tiny_densenet):
