@@ -13,7 +13,6 @@ import functools
 import math
 import os
 from collections.abc import Mapping, Sequence
-from dataclasses import fields
 from datetime import date
 from pathlib import Path
 from typing import Any
@@ -23,11 +22,11 @@ import numpy as np
 from cohort import exports, public_data, splits, timeline
 from cohort.labels import ADVERSE, OTHER_EVENTS, TASKS, WINDOWS, is_lateral, label_scans, normalize_event_name
 from cohort.manifest import format_exclusions
-from cohort.timeline import EventRecords, ScanRecords
+from cohort.timeline import Cohort
 from utils import cli, times
 from utils.cli import InputError
 from utils.files import protect_inputs
-from utils.tables import Table, encode_ids, write_table
+from utils.tables import encode_ids, match_names, write_table
 
 UNCERTAIN = {"blank": math.nan, "positive": 1.0, "negative": 0.0}
 EXPORT_FLAGS = ("events", "patients", "image_root", "columns", "where", "na_values", "time_format", "test_after")
@@ -44,9 +43,7 @@ def parse_args(argv: Sequence[str] | None) -> argparse.Namespace:
     add("--patients", type=Path, help="a table with a row for each patient or stay: outcomes, and any other columns")
     add("--image-root", type=Path, metavar="DIR", help="where relative paths start (default: the table's directory)")
     add_list = functools.partial(add, nargs="+", action="extend", default=[])
-    column_help = (
-        "rename columns, in any table. EVENT=COLUMN:YES/NO lists an outcome's values; :time[/NO] declares times"
-    )
+    column_help = "rename columns in any table. EVENT=COLUMN:YES/NO lists an outcome's values; :time[/NO] marks times"
     add_list("--columns", metavar="NAME=COLUMN", help=column_help)
     add_list("--where", metavar="COLUMN=VALUE[,VALUE]", help="conditions that a scan must meet; also !=, <, <=, >, >=")
     add_list("--na-values", metavar="[COLUMN=]VALUE", help="further missing-value codes, such as -1 or age=999")
@@ -79,23 +76,24 @@ def parse_args(argv: Sequence[str] | None) -> argparse.Namespace:
     return args
 
 
-def read_dataset(name: str, root: Path, uncertain: float) -> tuple[ScanRecords, dict[str, EventRecords]]:
-    if name == "ralo":
-        return public_data.read_ralo(root)
-    if name == "hannover":
-        return public_data.read_hannover(root)
-    if name == "nih":
-        return public_data.read_nih(root), {}
-    if name == "chexpert":
-        return public_data.read_chexpert(root, uncertain), {}
-    return public_data.read_mimic(root, uncertain), {}
+def read_cohort(args: argparse.Namespace) -> Cohort:
+    if args.scans:
+        paths = {flag: path for flag in ("scans", "events", "patients") if (path := getattr(args, flag))}
+        protect_inputs(args.out, paths.values())
+        schema = exports.Schema(args.columns, args.adverse, args.time_format)
+        return exports.read_export(paths, schema, args.where, args.na_values, args.image_root)
+    if args.dataset == "mimic":
+        return public_data.read_mimic(args.root.resolve(), UNCERTAIN[args.uncertain], args.mimic_iv)
+    if args.dataset == "chexpert":
+        return public_data.read_chexpert(args.root.resolve(), UNCERTAIN[args.uncertain])
+    readers = {"ralo": public_data.read_ralo, "hannover": public_data.read_hannover, "nih": public_data.read_nih}
+    return readers[args.dataset](args.root.resolve())
 
 
-def count_repeated_exposures(scans: ScanRecords) -> int:
+def count_repeated_exposures(cohort: Cohort) -> int:
     """Return the number of frontal scans within 60 s after another of their patient, plus that of lateral scans."""
-    scan_times = timeline.get_scan_times(scans)
-    seconds = np.where(scan_times.date_only, np.nan, scan_times.ms) / 1000
-    group = 2 * encode_ids(scans.patients) + is_lateral(scans.columns["view"])
+    seconds = np.where(cohort.times.date_only, np.nan, cohort.times.ms) / 1000
+    group = 2 * encode_ids(cohort.patients) + is_lateral(cohort.columns["view"])
     order = np.lexsort((seconds, group))
     return int(((np.diff(group[order]) == 0) & (np.diff(seconds[order]) <= 60)).sum())
 
@@ -125,68 +123,49 @@ def print_counts(manifest: Mapping[str, Any], adverse: Sequence[str]) -> None:
 @cli.handle_errors
 def main(argv: Sequence[str] | None = None) -> None:
     args = parse_args(argv)
-    protect_inputs(args.out, [args.scans, args.events, args.patients])
-    if args.scans:
-        export = exports.Export(**{field.name: getattr(args, field.name) for field in fields(exports.Export)})
-        scans, events = exports.read_export(export, args.adverse)
-    else:
-        scans, events = read_dataset(args.dataset, args.root.resolve(), UNCERTAIN[args.uncertain])
-    if not scans.ids:
+    cohort = read_cohort(args)
+    if not cohort.paths:
         raise InputError(f"{args.root}: its table has no scans")
-    for reason, count in scans.excluded.items():
+    for reason, count in cohort.excluded.items():
         print(f"{count:>7,} excluded from the manifest: {reason}")
-    if args.mimic_iv:
-        events = public_data.join_mimic_iv(args.mimic_iv, scans)
     if args.test_after:
-        scans.splits, spanning_count = splits.split_by_date(scans, args.test_after)
-        print(f"{spanning_count:,} patients have scans on both sides of {args.test_after}, and are not in test")
-
-    if scans.from_dicom and (pair_count := count_repeated_exposures(scans)):
+        cohort.splits = splits.split_by_date(cohort, args.test_after)
+    from_dicom = bool(args.scans) and args.scans.is_dir()
+    if from_dicom and (pair_count := count_repeated_exposures(cohort)):
         hint = "if they are two series of one exposure, remove one series, or it is counted twice"
         print(f"{pair_count:,} pairs of scans of one patient and view are at most 60 seconds apart; {hint}")
 
-    hours = times.compute_elapsed_hours(scans.patients, scans.times) if scans.times else None
-    scans, events = timeline.validate_timeline(scans, events)
-    labels: dict[str, np.ndarray] = {}
-    observed_hours: dict[str, np.ndarray] = {}
-    if events:
-        labels, observed_hours, rule_counts = label_scans(scans, events, args.adverse, args.same_day == "event-after")
-        for rule, count in rule_counts.items():
-            print(f"{count:>7,} scans {rule}")
-        if unrecorded := [name for name in (*args.adverse, "oxygen") if name not in events]:
-            print(f"Not recorded for any patient, so their labels are blank: {', '.join(unrecorded)}")
-    elif args.same_day != "exclude" or args.adverse != list(ADVERSE):
+    hours = times.compute_elapsed_hours(cohort.patients, cohort.times)
+    timeline.normalize_times(cohort, from_dicom)
+    event_after = args.same_day == "event-after"
+    if not cohort.events and (event_after or args.adverse != list(ADVERSE)):
         raise InputError("--same-day and --adverse need events; give --events, --patients or outcome columns")
-
-    previous = splits.read_previous_assignments(args.out)
-    split, fold, counts = splits.assign_splits(scans, labels, args.seed, previous)
-    if counts["kept"] or counts["moved"]:
-        print(f"{counts['kept']:,} patients keep the split and fold that they have in {args.out}, whatever the --seed.")
-        print(f"{counts['new']:,} are new, and {counts['moved']:,} moved as requested. To redraw, delete that file.")
+    labels, observed_hours = label_scans(cohort, args.adverse, event_after) if cohort.events else ({}, {})
+    if labels and (unrecorded := [name for name in (*args.adverse, "oxygen") if name not in cohort.events]):
+        print(f"Not recorded for any patient, so their labels are blank: {', '.join(unrecorded)}")
+    split, fold = splits.assign_splits(cohort, labels, args.seed, args.out)
 
     prefix = os.path.realpath(args.out.parent) + os.sep  # images below the manifest can move with it
     columns = {
-        "scan_id": scans.ids,
-        "patient_id": scans.patients,
-        "path": [path.removeprefix(prefix) for path in scans.paths],
-        "hours": hours,
+        "scan_id": cohort.scan_ids,
+        "patient_id": cohort.patients,
+        "path": [path.removeprefix(prefix) for path in cohort.paths],
+        "hours": None if np.isnan(hours).all() else hours,
         "split": split,
         "fold": fold,
         **labels,
-        **scans.findings,
-        "ed": scans.ed,
-        "stay_id": scans.stays,
-        **format_exclusions(scans.excluded, len(scans.ids)),
+        **cohort.findings,
+        "ed": cohort.ed,
+        "stay_id": cohort.stays,
+        **format_exclusions(cohort.excluded, len(cohort.paths)),
     }
     manifest: dict[str, Any] = {name: values for name, values in columns.items() if values is not None}
-    generated = Table(args.out, dict.fromkeys([*manifest, *observed_hours], []))
-    if conflicts := [name for name in scans.columns if name in generated]:
-        raise InputError(
-            f"prepare generates the column '{conflicts[0]}'; rename yours with --columns NEW_NAME={conflicts[0]}"
-        )
-    write_table(args.out, manifest | scans.columns | observed_hours)
+    for name in cohort.columns:
+        if match_names(name, manifest | observed_hours):
+            raise InputError(f"prepare generates the column '{name}'; rename yours with --columns NEW_NAME={name}")
+    write_table(args.out, manifest | cohort.columns | observed_hours)
     print_counts(manifest, args.adverse)
-    print(f"\nWrote {len(scans.ids):,} scans to {args.out}")
+    print(f"\nWrote {len(cohort.paths):,} scans to {args.out}")
 
 
 if __name__ == "__main__":

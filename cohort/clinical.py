@@ -7,17 +7,9 @@ from typing import Any
 
 import numpy as np
 
+from utils import tables
 from utils.cli import InputError
-from utils.tables import (
-    BLANK_TOKENS,
-    BOOLEAN_TOKENS,
-    MISSING_TOKENS,
-    NUMBER,
-    Table,
-    encode_ids,
-    find_sentinel,
-    has_boolean_tokens,
-)
+from utils.tables import BOOLEAN_TOKENS, MISSING_TOKENS, NUMBER, Table
 
 Column = dict[str, Any]  # plain values, so that model.pt can hold it: `name`, and `categories` or `range`
 SEX_TOKENS = {"m": 1.0, "male": 1.0, "f": 0.0, "female": 0.0}
@@ -48,7 +40,7 @@ def _is_categorical(cells: list[str]) -> bool:
     """Return whether `cells` are categories. Text among measurements, such as 'not done', does not make them so."""
     known = [cell for cell in map(str.lower, cells) if cell not in MISSING_TOKENS]
     texts = {cell for cell in set(known) if not NUMBER.fullmatch(cell)}
-    if has_boolean_tokens(texts) or texts <= SEX_TOKENS.keys():
+    if tables.has_boolean_tokens(texts) or texts <= SEX_TOKENS.keys():
         return False
     if all(len(cell) == 1 for cell in set(known) - texts):  # such as 0, 1, 2+
         return True
@@ -66,24 +58,22 @@ def _read_measurements(table: Table, name: str) -> np.ndarray:
 def check_measurements(table: Table, name: str, training_range: Sequence[float] = ()) -> None:
     """Reject a likely missing-value code, unless it is in `training_range`. Print the number of bounds."""
     values = _read_measurements(table, name)
-    code = find_sentinel(np.append(values, training_range))
+    code = tables.find_sentinel(np.append(values, training_range))
     is_ordinal_scale = code == -1 and 0 in values and np.isin(values[~np.isnan(values)], range(-1, 6)).all()
     if code is not None and not is_ordinal_scale and code not in training_range:
         hint = f"blank those cells, or run prepare.py with --na-values '{name}={code}'"
-        raise table.make_error(int((values == code).argmax()), name, f"looks like a missing-value code; {hint}")
+        table.reject_rows(values == code, name, f"looks like a missing-value code; {hint}")
     if count := sum(map(bool, table.convert_column(name, BOUND.search))):
         print(f"{table.path}: {count:,} values of {name} are bounds, and are read as the number in the bound")
 
 
 def _list_categories(table: Table, name: str, train: np.ndarray) -> list[str]:
-    cells, patients = table[name], table["patient_id"]
-    pairs = {(cells[i].casefold(), patients[i]) for i in train.tolist()}
-    counts = Counter(category for category, _ in pairs if category not in BLANK_TOKENS - {"none"})
+    cells, patients = (np.array(table[column], object)[train] for column in (name, "patient_id"))
+    pairs = set(zip(map(str.casefold, cells), patients, strict=True))
+    counts = Counter(category for category, _ in pairs if category not in tables.BLANK_TOKENS - {"none"})
     if len(counts) > MAX_CATEGORIES:
-        raise InputError(
-            f"{table.path}: '{name}' has {len(counts):,} categories, above the limit of {MAX_CATEGORIES}; "
-            "group them, or write the column as plain numbers"
-        )
+        hint = f"above the limit of {MAX_CATEGORIES}; group them, or write the column as plain numbers"
+        raise InputError(f"{table.path}: '{name}' has {len(counts):,} categories, {hint}")
     return sorted(category for category, count in counts.items() if count >= MIN_PATIENTS)
 
 
@@ -119,7 +109,7 @@ def check_training_ranges(
 
 def compare_sites(table: Table, columns: Sequence[Column], site_column: str, rows: np.ndarray) -> None:
     """Reject a column that one site lacks in `rows`, or has in other units than another site or all the others."""
-    patients = encode_ids(table["patient_id"])[rows]
+    patients = tables.encode_ids(table["patient_id"])[rows]
     sites, site_indices = np.unique(np.array(table[site_column], object)[rows], return_inverse=True)
     for column in columns:
         values = encode_columns(table, [column])[rows, 0]

@@ -27,7 +27,6 @@ OTHER_PARTS = re.compile(  # DICOM's terms, then the most common ones in Spanish
 )
 SCREENSHOT = re.compile(r"SCREEN ?(SAVE|SHOT|CAP)|(?<!LOW )DOSE|REPORT|DOCUMENT|(EXAM|PATIENT) PROTOCOL")
 NOT_IMAGES = "not images"
-COLUMNS = ("scan_id", "path", "patient_id", "time", "view")
 UTC_OFFSET = re.compile(r"[+-]\d{4}$")
 TIMESTAMP = re.compile(r"(?P<day>\d{8})(?P<clock>[\d.]*)(?P<offset>[+-]\d{4})?")
 PLACEHOLDER_DATE = re.compile(r"0|1[0-8]|19000101|19700101|2999|[3-9]")  # matched as a prefix
@@ -38,19 +37,15 @@ CACHE_ENTRY = re.compile(r"\.[^/]*$|\d+px/(\.|[0-9a-f]{2}/(\.|[0-9a-f]{24}[_-])|
 
 def find_images(directory: str | Path) -> tuple[list[str], Counter[str]]:
     """Return the sorted chest images at any depth below `directory`, and the number of skipped files by reason."""
-    images, instances, skipped = [], set(), Counter[str]()
+    images: dict[str, str] = {}  # by SOPInstanceUID, or else by path
+    skipped = Counter[str]()
     for path in tqdm(sorted(_walk_files(directory)), "headers", leave=False, disable=None):
         reason, instance = _inspect_file(path)
-        if not reason and instance in instances:
-            reason = "second copies"
-        if reason:
-            skipped[reason] += 1
-        else:
-            images.append(path)
-            instances.add(instance or path)
+        if reason or images.setdefault(instance or path, path) != path:
+            skipped[reason or "second copies"] += 1
     if not images:
         raise InputError(f"{directory}: no images here; {describe_skipped_files(skipped)}")
-    return images, skipped
+    return list(images.values()), skipped
 
 
 def describe_skipped_files(skipped: Counter[str]) -> str:
@@ -67,7 +62,8 @@ def _walk_files(directory: str | Path) -> Iterator[str]:
     def raise_error(error: OSError) -> None:
         raise error
 
-    visited, cache_roots = set(), list[str]()
+    visited = set()
+    cache_roots = []
     for root, subdirectories, names in os.walk(directory, onerror=raise_error, followlinks=True):
         if os.path.realpath(root) in visited:
             subdirectories.clear()
@@ -150,10 +146,13 @@ def index_dicom_directory(
     """Return the table of `read_dicom_table`, the number of other files by reason, and the invalid files' messages."""
     root = directory if directory.is_dir() else directory.parent  # one file is a table of one row
     paths, skipped = find_images(directory) if directory.is_dir() else ([str(directory)], Counter[str]())
-    readers = {"age": _get_age, "sex": _get_sex, "gender": _get_sex}
-    fields = {name: to_snake_case(name).removeprefix("patient").strip("_") for name in clinical_names}
-    fields = {name: field for name, field in fields.items() if field in readers}
-    rows, errors = [], []
+    readers = {"patient_id": lambda header: _get_text(header, "PatientID"), "time": _get_time, "view": _get_view}
+    for name in clinical_names:
+        field = to_snake_case(name).removeprefix("patient").strip("_")
+        if reader := {"age": _get_age, "sex": _get_sex, "gender": _get_sex}.get(field):
+            readers[name] = reader
+    rows = []
+    errors = []
     issuers: dict[str, dict[str, str]] = defaultdict(dict)  # for each patient id, one file of each issuer
     for path in tqdm(paths, "headers", leave=False, disable=None):
         if not data.is_dicom(path) and not path.lower().endswith(".dcm"):
@@ -162,13 +161,12 @@ def index_dicom_directory(
         try:
             with warnings.catch_warnings(action="ignore"):  # they can quote header fields
                 header = data.read_dicom_header(path)
-                patient, time, view = _get_text(header, "PatientID"), _get_time(header), _get_view(header)
-                values = [readers[field](header) for field in fields.values()]
+                row = {name: read(header) for name, read in readers.items()}
                 if issuer := _get_text(header, "IssuerOfPatientID").casefold():
-                    issuers[patient][issuer] = path
-            if not patient:
+                    issuers[row["patient_id"]][issuer] = path
+            if not row["patient_id"]:
                 raise InputError("no readable PatientID")
-            rows.append((os.path.relpath(path, root), os.path.abspath(path), patient, time, view, *values))
+            rows.append({"scan_id": os.path.relpath(path, root), "path": os.path.abspath(path)} | row)
         except Exception as error:  # pydicom raises many exception types, whose messages can quote header fields
             errors.append(f"{path}: {error if isinstance(error, InputError) else 'no readable PatientID or date'}")
     if not rows or (errors and not skip_invalid):
@@ -176,12 +174,11 @@ def index_dicom_directory(
         raise InputError(f"{directory}: remove these files, or give a table in place of the directory:\n  {listed}")
     for files in issuers.values():
         if len(files) > 1:
-            raise InputError(
-                f"{' and '.join(files.values())} have one PatientID under different IssuerOfPatientID, so they may "
-                "be different people; give a table with an id for each person"
-            )
+            hint = "they may be different people, so give a table with an id for each person"
+            listed = " and ".join(files.values())
+            raise InputError(f"{listed} have one PatientID under different IssuerOfPatientID; {hint}")
     print(f"{len(rows):,} DICOM images in {directory}; {describe_skipped_files(skipped)}")
-    columns = {name: [row[i] for row in rows] for i, name in enumerate([*COLUMNS, *fields])}
+    columns = {name: [row[name] for row in rows] for name in rows[0]}
     if any(len(time) > 8 and not UTC_OFFSET.search(time) for time in columns["time"]):  # use the local clock for all
         columns["time"] = [UTC_OFFSET.sub("", time) for time in columns["time"]]
     return Table(directory, columns), skipped, errors
@@ -196,7 +193,8 @@ def _get_age(header: Any) -> str:
     age = re.fullmatch(r"(\d{1,3}) ?([DWMY]?)", _get_text(header, "PatientAge").upper())
     if age and int(age[1]):  # de-identification writes 000Y
         return str(int(age[1]) // {"D": 365, "W": 52, "M": 12}.get(age[2], 1))
-    birth, day = re.sub(r"\D", "", _get_text(header, "PatientBirthDate")), _get_time(header)[:8]
+    birth = re.sub(r"\D", "", _get_text(header, "PatientBirthDate"))
+    day = _get_time(header)[:8]
     is_valid = len(birth) == 8 and "19010101" < birth <= day  # earlier dates are placeholders
     return str((int(day) - int(birth)) // 10000) if is_valid else ""
 
@@ -217,8 +215,8 @@ def _get_time(header: Any) -> str:
     """Return the acquisition time or its closest substitute, with any UTC offset; '' if there is none."""
     timestamps = {"AcquisitionDateTime": _get_text(header, "AcquisitionDateTime")}
     for source in ("Acquisition", "Content", "Series", "Study"):
-        day, clock = re.sub(r"\D", "", _get_text(header, f"{source}Date")), _get_text(header, f"{source}Time")
-        timestamps[f"{source}Date"] = day and day + clock.replace(":", "")
+        day = re.sub(r"\D", "", _get_text(header, f"{source}Date"))
+        timestamps[f"{source}Date"] = day and day + _get_text(header, f"{source}Time").replace(":", "")
     matches = {tag: match for tag, text in timestamps.items() if (match := TIMESTAMP.fullmatch(text))}
     matches = {tag: match for tag, match in matches.items() if not PLACEHOLDER_DATE.match(match["day"])}
     # De-identification may shift dates to 1900 or 1901. Beside a later date, they are placeholders.
@@ -227,8 +225,8 @@ def _get_time(header: Any) -> str:
         return ""
 
     tags = list(matches)
-    day, study_day = matches[tags[0]]["day"], matches[tags[-1]]["day"]
-    if abs(date.fromisoformat(day) - date.fromisoformat(study_day)) > MAX_STUDY_DURATION:
+    day = matches[tags[0]]["day"]
+    if abs(date.fromisoformat(day) - date.fromisoformat(matches[tags[-1]]["day"])) > MAX_STUDY_DURATION:
         raise InputError(f"{tags[0]} and {tags[-1]} differ by more than {MAX_STUDY_DURATION.days} days")
     timed = [match for match in matches.values() if match["day"] == day and len(match["clock"]) >= 4]
     if not timed:

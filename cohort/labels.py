@@ -1,13 +1,14 @@
 """Apply the label rules, and assign scans to the SIP, ORP and MIP tasks (Section 2)."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
+from itertools import compress
 
 import numpy as np
 
 from cohort import timeline
 from cohort.follow_up import HOURS_SUFFIX
-from cohort.timeline import EventRecords, EventTiming, ScanRecords
+from cohort.timeline import NO_EVENTS, Cohort, EventTiming
 from utils.cli import InputError
 from utils.tables import MISSING_TOKENS, to_snake_case
 
@@ -55,23 +56,24 @@ def is_radiograph_modality(modality: str) -> bool:
 
 
 def label_scans(
-    scans: ScanRecords, events: Mapping[str, EventRecords], adverse: Sequence[str], event_after: bool
-) -> tuple[dict[str, np.ndarray], dict[str, np.ndarray], dict[str, int]]:
-    """Apply the rules of docs/formats.md. Return the task and label columns, the time columns, and each rule's count.
+    cohort: Cohort, adverse: Sequence[str], event_after: bool
+) -> tuple[dict[str, np.ndarray], dict[str, np.ndarray]]:
+    """Apply the rules of docs/formats.md, and print their counts. Return the task and label columns, and the times.
 
     A label is 1, 0, or NaN if it is censored or unknown. `event_after` orders an event on the scan's date after it.
     """
-    names = list(dict.fromkeys([*adverse, "mortality", *OTHER_EVENTS]))
-    timings = timeline.compute_event_timings(scans, events, names)
+    events = cohort.events
+    timings = timeline.compute_event_timings(cohort, [*adverse, "mortality", *OTHER_EVENTS, *events])
     timings["any"] = _combine_timings([timings[name] for name in adverse])
     unordered = {name: (timing.hours_until_event == 0) & (not event_after) for name, timing in timings.items()}
-    stay_end, common_censoring = _compute_follow_up_hours(scans, events, timings)
-    scan_follows_censoring = np.isfinite(timings["censored"].hours_since_event)
-    has_no_time = np.isnan(timeline.get_scan_times(scans).ms)
-    admissions = None if "admission" in adverse else events.get("admission")
-    outside_stay = timeline.find_scans_outside_stays(scans, admissions, events.get("discharge"))
+    has_no_time = np.isnan(cohort.times.ms)
+    admissions = NO_EVENTS if "admission" in adverse else events.get("admission", NO_EVENTS)
+    outside_stay = timeline.find_scans_outside_stays(cohort, admissions)
+    stay_end = np.minimum(timings["discharge"].hours_until_event, timings["mortality"].hours_until_event)
 
-    labels, observed_hours, is_censored = {}, {}, {}
+    labels = {}
+    observed_hours = {}
+    is_censored = {}
     for name in (*adverse, "any", "oxygen"):
         timing = timings[name]
         source_names = adverse if name == "any" else [name]
@@ -80,73 +82,79 @@ def label_scans(
         for source in sources:  # even where another source has an event: else `any` would be known only where it is 1
             blank |= source.unknown
         has_no_windows = has_no_time | all(source.yes_no and np.isnan(source.times.ms).all() for source in sources)
-        is_unobserved = np.isfinite(common_censoring) & (timing.after_censoring | scan_follows_censoring)
+        own_ends = [timings[f"{event} censored"] for event in source_names if f"{event} censored" in events]
+        end = _combine_timings([timings["censored"], *own_ends])  # a survival table censors each event separately
+        censoring = _compute_censoring_hours(cohort, timings, end, stay_end)
+        after_own_end = np.any([timing.hours_until_event > own.hours_until_event for own in own_ends], 0)
+        is_past_end = timing.after_censoring | after_own_end | np.isfinite(end.hours_since_event)
+        is_unobserved = np.isfinite(censoring) & is_past_end
         if name != "any":
-            _check_discarded_events(scans, name, np.isfinite(timing.hours_until_event), is_unobserved)
+            _check_discarded_events(cohort, name, np.isfinite(timing.hours_until_event), is_unobserved)
 
-        # A survival table censors each event at a time of its own.
-        ends = [timeline.compute_hours_to_censoring(scans, events.get(f"{event} censored")) for event in source_names]
-        own_censoring = np.where(stay_end <= np.min(ends, 0), np.inf, np.min(ends, 0))
-        is_unobserved |= timing.hours_until_event > own_censoring
-        censoring = np.minimum(common_censoring, own_censoring)
         event_hours = np.where(is_unobserved, np.inf, timing.hours_until_event)
+        has_unknown_time = timing.untimed_later | timing.unknown
         for window, hours in WINDOWS.items():
-            label = _compute_label(timing, event_hours, hours, censoring)
+            positive = np.isfinite(event_hours) | timing.untimed_later if window == "ever" else event_hours <= hours
+            label = np.select([positive, (censoring < hours) | has_unknown_time], [1, np.nan], 0).astype(np.float32)
             label[blank if window == "ever" else blank | has_no_windows] = np.nan
             labels[f"{name}_{window}"] = label
         is_censored[name] = np.isnan(labels[f"{name}_ever"]) & ~blank & ~timing.unknown
         end_hours = np.where(np.isfinite(event_hours), event_hours, np.minimum(stay_end, censoring))
-        end_hours[blank | has_no_windows | timing.untimed_later | timing.unknown] = np.nan
+        end_hours[blank | has_no_windows | has_unknown_time] = np.nan
         observed_hours[name + HOURS_SUFFIX] = np.maximum(end_hours, 0).round(7)  # finer than a millisecond
 
-    lateral = is_lateral(scans.columns.get("view", [""] * len(scans.ids)))
-    after_death = np.isfinite(timings["mortality"].hours_since_event)
-    after_adverse_event = np.isfinite(timings["any"].hours_since_event)
-    ed = np.ones(len(scans.ids), bool) if scans.ed is None else scans.ed
+    lateral = is_lateral(cohort.columns.get("view", [""] * len(cohort.paths)))
+    ed = np.ones(len(cohort.paths), bool) if cohort.ed is None else cohort.ed
     untimed = timings["any"].untimed
-    ventilated = untimed & events.get("intubation", timeline.make_empty_events()).may_precede
-    rules = [
-        lateral,
-        outside_stay,
-        after_death,
-        after_adverse_event,
-        unordered["any"],
-        untimed & ~ventilated,
-        ~ed & ~untimed,
-        ventilated,
-    ]
+    ventilated = untimed & events.get("intubation", NO_EVENTS).may_precede
+    no_task_rules = [lateral, outside_stay, np.isfinite(timings["mortality"].hours_since_event)]
+    order_rules = [np.isfinite(timings["any"].hours_since_event), unordered["any"], untimed & ~ventilated]
+    rules = [*no_task_rules, *order_rules, ~ed & ~untimed, ventilated]
     exclusion_reason = np.select(rules, [np.array(reason, object) for reason in EXCLUSION_REASONS], "")
-    eligible = ~lateral & ~outside_stay & ~after_death
-    mip = eligible & ~after_adverse_event & ~unordered["any"] & ~untimed
+    mip = ~np.any([*no_task_rules, *order_rules, ventilated], 0)
     oxygen = timings["oxygen"]
     oxygen_unordered = unordered["oxygen"] | oxygen.untimed
-    orp = eligible & ed & ~oxygen_unordered
+    orp = ed & ~np.any([*no_task_rules, oxygen_unordered], 0)
     columns = {"sip": mip & ed, "orp": orp, "mip": mip, **labels, "left_out": exclusion_reason}
 
     after_last_oxygen = np.isfinite(oxygen.hours_since_event) & np.isinf(oxygen.hours_until_event)
     loses_label = (orp & is_censored.pop("oxygen")) | (mip & np.any(list(is_censored.values()), 0))
-    has_event = np.any([labels[f"{name}_ever"] == 1 for name in adverse], 0)
+    loses_any = mip & np.any([labels[f"{name}_ever"] == 1 for name in adverse], 0) & np.isnan(labels["any_ever"])
     rule_masks = {f"out of SIP: {reason}": exclusion_reason == reason for reason in EXCLUSION_REASONS} | {
         "out of ORP: an oxygen event is on the same day or has no time, so their order is unknown": oxygen_unordered,
         "after the patient's last oxygen event: they stay in ORP, as negatives": after_last_oxygen & orp,
         "censored or not yet discharged: they are in a task, and lose at least one label": loses_label,
-        "have a known event, but `any` is blank since another event is unknown: --adverse selects the events": (
-            mip & has_event & np.isnan(labels["any_ever"])
-        ),
+        "have a known event, but `any` is blank since another is unknown: --adverse selects the events": loses_any,
         "on the day of an event: --same-day event-after orders the event last": unordered["any"] | unordered["oxygen"],
         "have no time, so they have no window labels and no history": has_no_time,
     }
     if has_no_time.any() or any(events[name].yes_no for name in (*adverse, "oxygen") if name in events):
         columns["order_unknown"] = timings["any"].assumed | oxygen.assumed
         rule_masks["may have been taken after their event: they are marked in order_unknown"] = columns["order_unknown"]
-    return columns, observed_hours, {rule: int(mask.sum()) for rule, mask in rule_masks.items() if mask.any()}
+    for rule, mask in rule_masks.items():
+        if mask.any():
+            print(f"{mask.sum():>7,} scans {rule}")
+    return columns, observed_hours
 
 
-def _check_discarded_events(scans: ScanRecords, name: str, has_event: np.ndarray, is_unobserved: np.ndarray) -> None:
+def _compute_censoring_hours(
+    cohort: Cohort, timings: dict[str, EventTiming], end: EventTiming, stay_end: np.ndarray
+) -> np.ndarray:
+    """Return the hours to the `end` of follow-up, or inf if the stay ends first. A stay with no end is censored too."""
+    discharge, death = timings["discharge"], timings["mortality"]
+    has_untimed_end = discharge.untimed | discharge.untimed_later | death.untimed_later
+    censoring = np.where(np.isinf(end.hours_since_event), end.hours_until_event, -end.hours_since_event)
+    censoring[end.untimed | (end.untimed_later & ~has_untimed_end)] = 0
+    is_open = np.isinf(stay_end) & np.isinf(censoring) & np.isinf(death.hours_since_event) & ~has_untimed_end
+    if cohort.events.get("discharge", NO_EVENTS).exhaustive and is_open.any():
+        censoring[is_open] = timeline.compute_hours_to_last_record(cohort)[is_open]
+    return np.where(stay_end <= censoring, np.inf, censoring)
+
+
+def _check_discarded_events(cohort: Cohort, name: str, has_event: np.ndarray, is_unobserved: np.ndarray) -> None:
     """Print the number of patients whose event follows their censoring. Reject the records if most events do."""
-    patients = np.array(scans.patients, object)
-    event_count = len(set(patients[has_event]))
-    discarded_count = event_count - len(set(patients[has_event & ~is_unobserved]))
+    event_count = len(set(compress(cohort.patients, has_event)))
+    discarded_count = event_count - len(set(compress(cohort.patients, has_event & ~is_unobserved)))
     message = f"{discarded_count:,} of {event_count:,} patients with {name} have it after their censored time"
     if 2 * discarded_count > event_count:
         raise InputError(
@@ -158,36 +166,7 @@ def _check_discarded_events(scans: ScanRecords, name: str, has_event: np.ndarray
 
 
 def _combine_timings(timings: Sequence[EventTiming]) -> EventTiming:
-    return EventTiming(
-        hours_since_event=np.min([timing.hours_since_event for timing in timings], 0),
-        hours_until_event=np.min([timing.hours_until_event for timing in timings], 0),
-        untimed=np.any([timing.untimed for timing in timings], 0),
-        untimed_later=np.any([timing.untimed_later for timing in timings], 0),
-        assumed=np.any([timing.assumed for timing in timings], 0),
-        unknown=np.any([timing.unknown for timing in timings], 0),
-        after_censoring=np.all([timing.after_censoring | np.isinf(timing.hours_until_event) for timing in timings], 0),
-    )
-
-
-def _compute_follow_up_hours(
-    scans: ScanRecords, events: Mapping[str, EventRecords], timings: Mapping[str, EventTiming]
-) -> tuple[np.ndarray, np.ndarray]:
-    """Return the hours to the discharge or death, and to any earlier censoring. A stay with no end is censored too."""
-    censored, discharge, death = timings["censored"], timings["discharge"], timings["mortality"]
-    stay_end = np.minimum(discharge.hours_until_event, death.hours_until_event)
-    has_untimed_end = discharge.untimed | discharge.untimed_later | death.untimed_later
-    censoring = np.where(np.isinf(censored.hours_since_event), censored.hours_until_event, -censored.hours_since_event)
-    censoring[censored.untimed | (censored.untimed_later & ~has_untimed_end)] = 0
-    is_open = np.isinf(stay_end) & np.isinf(censoring) & np.isinf(death.hours_since_event) & ~has_untimed_end
-    if "discharge" in events and events["discharge"].exhaustive and is_open.any():
-        censoring[is_open] = timeline.compute_hours_to_last_record(scans, events)[is_open]
-    return stay_end, np.where(stay_end <= censoring, np.inf, censoring)
-
-
-def _compute_label(timing: EventTiming, event_hours: np.ndarray, window: float, censoring: np.ndarray) -> np.ndarray:
-    """Return 1 where the event falls within `window` hours after the scan, 0 where it is known not to, else NaN."""
-    positive = np.isfinite(event_hours) & (event_hours <= window)
-    if window == np.inf:
-        positive |= timing.untimed_later
-    unobserved = (censoring < window) | timing.untimed_later | timing.unknown
-    return np.where(positive, 1, np.where(unobserved, np.nan, 0)).astype(np.float32)
+    """Return the timing of the nearest event of any of these types."""
+    since, until, untimed, untimed_later, assumed, unknown, after_censoring = map(np.array, zip(*timings, strict=True))
+    masks = [mask.any(0) for mask in (untimed, untimed_later, assumed, unknown)]
+    return EventTiming._make([since.min(0), until.min(0), *masks, (after_censoring | np.isinf(until)).all(0)])

@@ -37,8 +37,10 @@ def write_cohort(directory: Path, patients: int, seed: int) -> None:
     events = []
     for patient in (f"P{i:04}" for i in range(patients)):
         arrival = datetime(2020, 3, 1) + timedelta(minutes=int(rng.integers(90 * 24 * 60)))
-        anatomy, age, sex = rng.normal(size=3), int(rng.integers(30, 90)), rng.choice(["F", "M"])
-        hours, trend = np.arange(24 * 9), rng.normal(0, 0.08)  # opacity gained in a day
+        anatomy = rng.normal(size=3)
+        clinical = dict(age=int(rng.integers(30, 90)), sex=rng.choice(["F", "M"]))
+        hours = np.arange(24 * 9)
+        trend = rng.normal(0, 0.08)  # opacity gained in a day
         opacity = (rng.uniform(0.1, 0.8) + trend * hours / 24).clip(0, 1)
 
         hazard = np.exp(-9 + 2.5 * opacity + 28 * trend) * (hours > 60)
@@ -58,7 +60,7 @@ def write_cohort(directory: Path, patients: int, seed: int) -> None:
         for i, t in enumerate(times[times < icu_hour]):
             path = f"images/{patient}-{i}.png"
             Image.fromarray(draw_chest(opacity[t], anatomy, rng)).save(directory / path, compress_level=1)
-            scans.append(dict(path=path, patient_id=patient, time=_format_time(arrival, t), age=age, sex=sex))
+            scans.append(dict(path=path, patient_id=patient, time=_format_time(arrival, t), **clinical))
     write_rows(directory / "scans.csv", list(scans[0]), scans)
     write_rows(directory / "events.csv", list(events[0]), events)
 

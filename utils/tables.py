@@ -1,6 +1,7 @@
 """Read delimited text and xlsx files into typed columns, and write CSV."""
 
 import csv
+import functools
 import gzip
 import io
 import json
@@ -13,6 +14,7 @@ import zlib
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
+from dataclasses import dataclass, replace
 from datetime import datetime
 from decimal import Decimal
 from itertools import compress, islice
@@ -20,12 +22,14 @@ from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from utils.cli import InputError, import_optional
 from utils.files import open_atomic
 
 T = TypeVar("T")
-Rows = Iterator[tuple[int, list[str]]]  # (line number, cells)
+Renames = Sequence[tuple[str, str]]  # (canonical name, name in the file)
+Rows = Iterator[tuple[int, list[str] | None]]  # (line number, cells); None for a row with invalid quoting
 
 MAX_HEADER_ROW = 50  # rows searched for the header
 MAX_BYTES = 500_000_000  # after decompression
@@ -38,7 +42,6 @@ MISSING_TOKENS = BLANK_TOKENS | UNKNOWN_TOKENS
 MISSING_ID_TOKENS = BLANK_TOKENS - {"na"} | {"unknown", "unk"}  # the other short tokens may be initials
 SENTINELS = (-1, -9, -88, -99, -888, -999, -9999, -99999, 99, 888, 999, 8888, 9999, 99999)
 UNCACHED_FORMULA = "\0"  # marks an xlsx formula that has no stored value; the cell's coordinate follows
-MISQUOTED_ROW: list[str] = []  # sentinel for a row with invalid quoting, which is tolerated above the header
 INVISIBLE_CHARACTERS = " \x1a\u200b\u200e\u200f\ufeff"  # left at the ends of cells by exports and by pasting
 BOOLEAN_TOKENS = dict.fromkeys(["y", "yes", "t", "true"], 1.0) | dict.fromkeys(["n", "no", "f", "false"], 0.0)
 NUMBER = re.compile(r"[+-]?(\d+(?:[.,]\d*)?|[.,]\d+)(e[+-]?\d+)?", re.I)
@@ -53,8 +56,14 @@ def to_snake_case(name: str) -> str:
     return re.sub(r"[\W_]+", "_", name.casefold()).strip("_")
 
 
+@functools.cache
 def _normalize_name(name: str) -> str:
     return to_snake_case(name).replace("_", "")
+
+
+def match_names(name: str, names: Iterable[str]) -> list[str]:
+    """Return those of `names` that equal `name`, ignoring case and punctuation."""
+    return [other for other in names if _normalize_name(other) == _normalize_name(name)]
 
 
 def encode_ids(ids: Sequence[Any]) -> np.ndarray:
@@ -78,90 +87,82 @@ def has_boolean_tokens(tokens: set[str]) -> bool:
     return tokens <= {*BOOLEAN_TOKENS, "0", "1", "0.0", "1.0"} and not has_third_category
 
 
+@dataclass(eq=False)
 class Table:
     """A table has columns of strings. Name lookup ignores case and punctuation, and rejects an ambiguous name."""
 
-    def __init__(self, path: Path, columns: Mapping[str, list[str]], lines: Sequence[int] = ()) -> None:
-        self.path, self.columns, self.lines = path, dict(columns), lines
-        self._names: dict[str, list[str]] = {}
-        for name in columns:
-            self._names.setdefault(_normalize_name(name), []).append(name)
-        self.renamed: list[tuple[str, str]] = []  # the pairs of read_table's `renames` that matched a column
-        self.encoding = ""  # of a text file
+    path: Path
+    columns: dict[str, list[str]]  # a name that the header repeats has trailing spaces
+    lines: Sequence[int] = ()
+    encoding: str = ""  # of a text file
+    renamed: Renames = ()  # the pairs of read_table's `renames` that matched a column
 
     def __len__(self) -> int:
         return len(next(iter(self.columns.values())))
 
     def __contains__(self, name: str) -> bool:
-        return _normalize_name(name) in self._names
+        return bool(match_names(name, self.columns))
 
     def __getitem__(self, name: str) -> list[str]:
-        names = self.find_columns(name)
+        names = match_names(name, self.columns)
         if not names:
             raise InputError(f"{self.path}: no column '{name}'; it has {', '.join(self.columns)}")
         if len(names) > 1:
             raise InputError(f"{self.path}: two columns are named '{names[0]}' and '{names[1].strip()}'; rename one")
         return self.columns[names[0]]
 
-    def find_columns(self, name: str) -> list[str]:
-        """Return the keys of `columns` that match `name`. A name that the header repeats has trailing spaces."""
-        return self._names.get(_normalize_name(name), [])
-
     def drop_columns(self, *names: str) -> dict[str, list[str]]:
-        keys = set(map(_normalize_name, names))
-        return {name: cells for name, cells in self.columns.items() if _normalize_name(name) not in keys}
+        return {name: cells for name, cells in self.columns.items() if not match_names(name, names)}
 
     def replace_columns(self, columns: Mapping[str, list[str]]) -> "Table":
-        """Return a table of the same file and lines, with other columns."""
-        table = Table(self.path, columns, self.lines)
-        table.encoding = self.encoding
-        return table
+        return replace(self, columns=dict(columns))
 
-    def filter_rows(self, mask: Sequence[bool]) -> "Table":
-        if all(mask):
-            return self
-        table = self.replace_columns({name: list(compress(cells, mask)) for name, cells in self.columns.items()})
-        table.lines = list(compress(self.lines, mask))
-        return table
+    def filter_rows(self, mask: Sequence[bool] | np.ndarray) -> "Table":
+        columns = {name: list(compress(cells, mask)) for name, cells in self.columns.items()}
+        return replace(self, columns=columns, lines=list(compress(self.lines, mask)))
 
     def make_error(self, row: int, name: str, message: str) -> InputError:
         location = f"line {self.lines[row]}" if self.lines else self["path"][row]
         return InputError(f"{self.path}, {location}: {name} '{self[name][row][:80]}' {message}")
 
+    def reject_rows(self, mask: ArrayLike, name: str, message: str) -> None:
+        """Raise the error for the first row in `mask`, if there is one."""
+        if np.any(mask):
+            raise self.make_error(int(np.argmax(mask)), name, message)
+
+    def reject_cells(self, name: str, is_invalid: Callable[[str], object], message: str) -> None:
+        """Raise the error for the first cell of a column that `is_invalid`, if there is one."""
+        for cell in filter(is_invalid, dict.fromkeys(self[name])):
+            raise self.make_error(self[name].index(cell), name, message)
+
     def convert_column(self, name: str, parse: Callable[[str], T]) -> list[T]:
         """Apply `parse` once to each distinct cell. A ValueError becomes an InputError that names the line."""
-        cells, values = self[name], {}
-        for cell in dict.fromkeys(cells):
+        values = {}
+        for cell in dict.fromkeys(self[name]):
             try:
                 values[cell] = parse(cell)
             except (ValueError, OverflowError) as error:
-                raise self.make_error(cells.index(cell), name, str(error)) from None
-        return [values[cell] for cell in cells]
+                raise self.make_error(self[name].index(cell), name, str(error)) from None
+        return [values[cell] for cell in self[name]]
 
     def read_ids(self, name: str, unique: bool = False) -> list[str]:
         """Return ids as text, so that 007, 7 and NA are three patients."""
-
-        def validate_id(cell: str) -> str:
-            if not cell:
-                raise ValueError("is blank; fill it in or remove the row")
-            if len(cell) > MAX_ID_LENGTH:
-                raise ValueError(f"is longer than the limit of {MAX_ID_LENGTH:,} characters")
-            if ROUNDED_ID.fullmatch(cell):
-                raise ValueError("was rounded by a spreadsheet; export the column as text")
-            return cell
-
-        cells = self.convert_column(name, validate_id)
-        if unique and len(set(cells)) < len(cells):
-            duplicate = next(cell for cell, count in Counter(cells).items() if count > 1)
-            second_row = cells.index(duplicate, cells.index(duplicate) + 1)
+        ids = list(self[name])
+        self.reject_cells(name, lambda cell: not cell, "is blank; fill it in or remove the row")
+        message = f"is longer than the limit of {MAX_ID_LENGTH:,} characters"
+        self.reject_cells(name, lambda cell: len(cell) > MAX_ID_LENGTH, message)
+        self.reject_cells(name, ROUNDED_ID.fullmatch, "was rounded by a spreadsheet; export the column as text")
+        if unique and len(set(ids)) < len(ids):
+            duplicate = Counter(ids).most_common(1)[0][0]
+            second_row = ids.index(duplicate, ids.index(duplicate) + 1)
             raise self.make_error(second_row, name, "is a duplicate; the values must be unique")
-        return cells
+        return ids
 
     def read_join_ids(self, name: str) -> list[str]:
         """Return ids of patients or stays. A token such as NULL would merge unrelated rows, and is rejected."""
         ids = self.read_ids(name)
-        if token := next((cell for cell in dict.fromkeys(ids) if cell.lower() in MISSING_ID_TOKENS), None):
-            raise self.make_error(ids.index(token), name, "marks a missing value; fill in the id or remove the row")
+        message = "marks a missing value; fill in the id or remove the row"
+        self.reject_cells(name, lambda cell: cell.lower() in MISSING_ID_TOKENS, message)
         return ids
 
     def check_id_spelling(self, name: str, reference_ids: Iterable[str], source: Path | str) -> None:
@@ -186,13 +187,11 @@ class Table:
         self, name: str, value_mapping: Mapping[str, float] = {}, required: bool = False, hint: str = ""
     ) -> np.ndarray:
         """Return floats from text with a decimal point or comma; NaN where missing. `hint` ends the error for text."""
-        commas = [cell for cell in dict.fromkeys(self[name]) if "," in cell and NUMBER.fullmatch(cell)]
-        if commas:
-            like_thousands = all(re.fullmatch(r"[+-]?[1-9]\d{0,2},\d{3}", cell) for cell in commas)
-            has_points = any("." in cell and NUMBER.fullmatch(cell) for cell in self[name])
-            if like_thousands or has_points:
-                message = "may have a decimal comma or a thousands separator; write the column with decimal points only"
-                raise self.make_error(self[name].index(commas[0]), name, message)
+        commas = {cell for cell in self[name] if "," in cell and NUMBER.fullmatch(cell)}
+        may_be_thousands = all(re.fullmatch(r"[+-]?[1-9]\d{0,2},\d{3}", cell) for cell in commas)
+        if commas and (may_be_thousands or any("." in cell and NUMBER.fullmatch(cell) for cell in self[name])):
+            message = "may have a decimal comma or a thousands separator; write the column with decimal points only"
+            self.reject_cells(name, commas.__contains__, message)
 
         def parse_number(cell: str) -> float:
             cell = cell.lower().replace("\N{MINUS SIGN}", "-")
@@ -209,18 +208,17 @@ class Table:
         values = self.read_numbers(name, BOOLEAN_TOKENS, required)
         if uncertain is not None:
             values[values == -1] = uncertain
-        if (invalid := (values != 0) & (values != 1) & ~np.isnan(values)).any():
-            raise self.make_error(int(invalid.argmax()), name, "must be 1, 0, yes or no")
+        self.reject_rows((values != 0) & (values != 1) & ~np.isnan(values), name, "must be 1, 0, yes or no")
         return values
 
     def read_paths(self, root: Path | None = None) -> list[str]:
         """Return absolute paths. A relative one starts at `root` or the table's directory, and may use backslashes."""
-        directory, paths = os.path.realpath(root or self.path.parent), []
+        directory = os.path.realpath(root or self.path.parent)
+        paths = []
         for cell in self.read_ids("path"):
-            path = os.path.join(directory, cell)
-            if "\\" in cell and not os.path.exists(path):
-                path = os.path.join(directory, cell.replace("\\", "/"))
-            paths.append(os.path.normpath(path))
+            if "\\" in cell and not os.path.exists(os.path.join(directory, cell)):
+                cell = cell.replace("\\", "/")
+            paths.append(os.path.normpath(os.path.join(directory, cell)))
         return paths
 
 
@@ -233,39 +231,33 @@ class _ParseCandidate(NamedTuple):
     sheet: str = ""
 
 
-def read_table(path: str | Path, required: Sequence[str], renames: Sequence[tuple[str, str]] = ()) -> Table:
+def read_table(path: str | Path, required: Sequence[str], renames: Renames = ()) -> Table:
     """Read delimited text (plain, gzipped or zipped) or xlsx. The header is the first row with the required columns.
 
-    `renames` holds (canonical name, source name) pairs. A pair whose source column is absent is ignored.
+    A pair of `renames` whose source column is absent is ignored.
     """
     path = Path(path)
-    best_header: list[str] = []
-
-    def rank_header(header: list[str]) -> tuple[int, bool]:
-        return len(_find_missing_columns(required, header)), len(header) == 1
-
+    headers = []
     try:
-        candidates = _iterate_parse_candidates(path)
+        candidates = _open_parse_candidates(path)
         for candidate in candidates:
             for cells in _iterate_header_rows(candidate):
-                header = list(_map_columns(cells, renames))
-                if not _find_missing_columns(required, header):
-                    table = _build_table(path, cells, _iterate_data_rows(path, cells, candidate), required, renames)
-                    table.renamed = [pair for pair in renames if not _find_missing_columns([pair[1]], cells)]
-                    table.encoding = candidate.encoding
+                headers.append(list(_map_columns(cells, renames)))
+                if not _find_missing_columns(required, headers[-1]):
+                    table = _build_table(path, cells, candidate, required, renames)
                     for other in candidates if candidate.sheet else ():
                         _check_other_sheet(table, candidate.sheet, other, required)
                     return table
-                best_header = min(best_header or header, header, key=rank_header)
     except (EOFError, KeyError, SyntaxError, gzip.BadGzipFile, zipfile.BadZipFile, zlib.error) as error:
         raise InputError(f"{path}: the file is damaged, or is not a table ({error})") from None
-    detail = f"the closest row has: {', '.join(best_header)[:200]!r}" if best_header else "the file is empty"
-    raise InputError(f"{path}: no column {' or '.join(_find_missing_columns(required, best_header))}; {detail}")
+    closest = min(headers, key=lambda names: (len(_find_missing_columns(required, names)), len(names) == 1), default=[])
+    detail = f"the closest row has: {', '.join(closest)[:200]!r}" if closest else "the file is empty"
+    raise InputError(f"{path}: no column {' or '.join(_find_missing_columns(required, closest))}; {detail}")
 
 
 def _iterate_header_rows(candidate: _ParseCandidate) -> Iterator[list[str]]:
     for _, cells in islice(candidate.rows, MAX_HEADER_ROW):
-        if any(map(_normalize_name, cells)):
+        if cells and any(map(_normalize_name, cells)):
             yield [cell.strip() for cell in cells]
 
 
@@ -274,34 +266,30 @@ def _check_other_sheet(table: Table, sheet: str, other: _ParseCandidate, require
     for cells in _iterate_header_rows(other):
         header = list(_map_columns(cells, table.renamed))
         is_same_header = not _find_missing_columns(required, header) and sum(name in table for name in header) > 1
-        if is_same_header and any(any(row) for _, row in other.rows):
+        if is_same_header and any(row and any(row) for _, row in other.rows):
             raise InputError(f"{table.path}: sheets '{sheet}' and '{other.sheet}' both hold this table; merge them")
 
 
-def _find_missing_columns(required: Sequence[str], cells: list[str]) -> list[str]:
-    keys = set(map(_normalize_name, cells))
-    return [name for name in required if _normalize_name(name) not in keys]
+def _find_missing_columns(required: Sequence[str], header: list[str]) -> list[str]:
+    return [name for name in required if not match_names(name, header)]
 
 
-def _map_columns(header: list[str], renames: Sequence[tuple[str, str]]) -> dict[str, int]:
+def _map_columns(header: list[str], renames: Renames) -> dict[str, int]:
     """Return each column's index by its name after `renames`. A column whose name is taken becomes original_X."""
-    keys = list(map(_normalize_name, header))
-    new_names: dict[int, list[str]] = {}
-    for canonical, source in renames:  # among similar names, the exact spelling selects one
-        for index, name in enumerate(header):
-            if name == source or (source not in header and keys[index] == _normalize_name(source)):
-                new_names.setdefault(index, []).append(canonical)
-    displaced = {_normalize_name(name): f"original_{name}" for names in new_names.values() for name in names}
+    # Among similar names, the exact spelling selects one.
+    pairs = [(new, name) for new, old in renames for name in ([old] if old in header else match_names(old, header))]
     indices: dict[str, int] = {}
-    for index, key in enumerate(keys):
-        for name in new_names.get(index, [displaced.get(key, header[index])]) if key else ():
-            while name in indices:
-                name += " "
-            indices[name] = index
+    for index, name in enumerate(header):
+        displaced = [f"original_{new}" for new in match_names(name, dict(pairs))]
+        new_names = [new for new, old in pairs if old == name] or displaced[:1] or [name]
+        for new_name in new_names if _normalize_name(name) else ():
+            while new_name in indices:
+                new_name += " "
+            indices[new_name] = index
     return indices
 
 
-def _iterate_parse_candidates(path: Path) -> Iterator[_ParseCandidate]:
+def _open_parse_candidates(path: Path) -> Iterator[_ParseCandidate]:
     with open(path, "rb") as file:
         raw = file.read(MAX_BYTES + 1)
     if raw.startswith(b"\x1f\x8b"):
@@ -329,7 +317,12 @@ def _check_size(path: Path, size: int) -> None:
 def _iterate_delimiters(path: Path, raw: bytes) -> Iterator[_ParseCandidate]:
     if max(raw.count(b"\n"), raw.count(b"\r")) > MAX_LINES:
         raise InputError(f"{path}: longer than the limit of {MAX_LINES:,} lines")
-    text, encoding = _decode_text(path, raw)
+    for encoding in (json.detect_encoding(raw), "cp1252"):  # the UTF that the first bytes indicate, or Windows-1252
+        with suppress(UnicodeDecodeError):
+            text = raw.decode(encoding).replace("\0", "")
+            break
+    else:
+        raise InputError(f"{path}: not text in a known encoding; save it as UTF-8 CSV")
     quoted = text.startswith('"')
     for delimiter in ",;\t|":
         # Among unquoted commas, one cell too many is more likely a comma in a value than a row name.
@@ -337,14 +330,6 @@ def _iterate_delimiters(path: Path, raw: bytes) -> Iterator[_ParseCandidate]:
     if quoted:  # R's write.table separates by spaces, and leaves the space inside a time unquoted
         text = re.sub(r"(?<!\S)\d{4}-\d\d-\d\d \d\d:[\d:.]+(?!\S)", r'"\g<0>"', text)
         yield _ParseCandidate(_split_rows(path, text, " "), encoding, may_have_row_names=True)
-
-
-def _decode_text(path: Path, raw: bytes) -> tuple[str, str]:
-    """Return the text without NUL padding, and its encoding: the UTF that the first bytes indicate, or Windows-1252."""
-    for encoding in (json.detect_encoding(raw), "cp1252"):
-        with suppress(UnicodeDecodeError):
-            return raw.decode(encoding).replace("\0", ""), encoding
-    raise InputError(f"{path}: not text in a known encoding; save it as UTF-8 CSV")
 
 
 def _split_rows(path: Path, text: str, delimiter: str) -> Rows:
@@ -357,7 +342,7 @@ def _split_rows(path: Path, text: str, delimiter: str) -> Rows:
             if "field limit" in str(error):
                 message = f"a cell is longer than the limit of {csv.field_size_limit():,} characters"
                 raise InputError(f"{path}, line {line}: {message}, or its quote is left open") from None
-            yield line, MISQUOTED_ROW
+            yield line, None
         except StopIteration:
             return
 
@@ -366,18 +351,14 @@ def _iterate_sheets(raw: bytes) -> Iterator[_ParseCandidate]:
     # openpyxl gives either the stored values or the formulas, so the workbook is opened once for each.
     load_workbook = import_optional("openpyxl", "xlsx").load_workbook
     values, formulas = (load_workbook(io.BytesIO(raw), read_only=True, data_only=flag) for flag in (True, False))
-    for sheet in values.worksheets:
-        yield _ParseCandidate(enumerate(_iterate_sheet_rows(sheet, formulas[sheet.title]), 1), sheet=sheet.title)
-
-
-def _iterate_sheet_rows(values: Any, formulas: Any) -> Iterator[list[str]]:
-    for sheet in (values, formulas):
+    for sheet, formula_sheet in zip(values.worksheets, formulas.worksheets, strict=True):
         sheet.reset_dimensions()  # some exporters declare too few rows
-    # Formatting can leave empty cells out to column XFD. The top rows, with the header, give the true width.
-    top_rows = values.iter_rows(max_row=MAX_HEADER_ROW, values_only=True)
-    width = max((i for row in top_rows for i, value in enumerate(row, 1) if value is not None), default=1)
-    for rows in zip(values.iter_rows(max_col=width), formulas.iter_rows(max_col=width), strict=True):
-        yield list(map(_format_sheet_cell, *rows))
+        formula_sheet.reset_dimensions()
+        # Formatting can leave empty cells out to column XFD. The top rows, with the header, give the true width.
+        top_rows = sheet.iter_rows(max_row=MAX_HEADER_ROW, values_only=True)
+        width = max((i for row in top_rows for i, value in enumerate(row, 1) if value is not None), default=1)
+        pairs = zip(sheet.iter_rows(max_col=width), formula_sheet.iter_rows(max_col=width), strict=True)
+        yield _ParseCandidate(enumerate((list(map(_format_sheet_cell, *pair)) for pair in pairs), 1), sheet=sheet.title)
 
 
 def _format_sheet_cell(cell: Any, formula: Any) -> str:
@@ -392,14 +373,14 @@ def _format_sheet_cell(cell: Any, formula: Any) -> str:
     return str(value)
 
 
-def _iterate_data_rows(path: Path, header: list[str], candidate: _ParseCandidate) -> Rows:
+def _iterate_data_rows(path: Path, header: list[str], candidate: _ParseCandidate) -> Iterator[tuple[int, list[str]]]:
     """Yield the rows below the header that hold data. Reject a row that does not fit the header."""
     width = max(i for i, name in enumerate(header, 1) if name)
     unnamed = [i for i, name in enumerate(header) if i and not name]  # pandas and R leave the index column unnamed
     ignored_counts = Counter[int]()
     row_names = None  # inferred from the first data row
     for line, cells in candidate.rows:
-        if cells is MISQUOTED_ROW:
+        if cells is None:
             raise InputError(f"{path}, line {line}: a quote is left open, or text follows its end")
         cells = [*map(str.strip, cells)]
         if not any(cells) or cells == header or (not any(cells[1:]) and FOOTER.fullmatch(cells[0])):
@@ -417,8 +398,7 @@ def _iterate_data_rows(path: Path, header: list[str], candidate: _ParseCandidate
             raise InputError(f"{path}, line {line}: {len(cells)} cells, but the header has {width}; complete the row")
         if any(cells[len(header) :]):
             raise InputError(f"{path}, line {line}: more cells than the header; quote text that holds the separator")
-        if unnamed:
-            ignored_counts.update(i for i in unnamed if i < len(cells) and cells[i])
+        ignored_counts.update(i for i in unnamed if i < len(cells) and cells[i])
         if candidate.sheet and (uncached := [cell[1:] for cell in cells if cell.startswith(UNCACHED_FORMULA)]):
             hint = "open and save the file in a spreadsheet program"
             raise InputError(f"{path}, sheet '{candidate.sheet}': the formula in {uncached[0]} has no value; {hint}")
@@ -428,26 +408,22 @@ def _iterate_data_rows(path: Path, header: list[str], candidate: _ParseCandidate
 
 
 def _build_table(
-    path: Path, header: list[str], rows: Rows, required: Sequence[str], renames: Sequence[tuple[str, str]]
+    path: Path, header: list[str], candidate: _ParseCandidate, required: Sequence[str], renames: Renames
 ) -> Table:
     indices = _map_columns(header, renames)
-    columns: dict[str, list[str]] = {name: [] for name in indices}
-    for name in [*required, *(canonical for canonical, _ in renames)]:
-        sources = [header[indices[key]] for key in Table(path, columns).find_columns(name)]
+    for name in [*required, *dict(renames)]:
+        sources = [header[indices[key]] for key in match_names(name, indices)]
         if len(sources) > 1:
             raise InputError(f"{path}: two columns, '{sources[0]}' and '{sources[1]}', can be {name}; rename one")
+    rows = dict(_iterate_data_rows(path, header, candidate))
 
     # REDCap, and an SQL outer join, give a patient who has no entry a row with only the id.
-    id_names = Table(path, columns).find_columns("patient_id")
-    data_indices = [i for name, i in indices.items() if name not in id_names and not REDCAP_COLUMN.fullmatch(name)]
-    skip_id_only_rows = id_names and any(name != "patient_id" for name in required)
-    lines = []
-    for line, cells in rows:
-        if not skip_id_only_rows or any(cells[i] not in ("", "NA", "NULL") for i in data_indices):
-            lines.append(line)
-            for name, index in indices.items():
-                columns[name].append(cells[index])
-    return Table(path, {name: _clean_cells(name, cells) for name, cells in columns.items()}, lines)
+    if (id_names := match_names("patient_id", indices)) and set(required) - {"patient_id"}:
+        data = [index for name, index in indices.items() if name not in id_names and not REDCAP_COLUMN.fullmatch(name)]
+        rows = {line: cells for line, cells in rows.items() if any(cells[i] not in ("", "NA", "NULL") for i in data)}
+    columns = {name: _clean_cells(name, [cells[index] for cells in rows.values()]) for name, index in indices.items()}
+    renamed = [(new, old) for new, old in renames if match_names(old, header)]
+    return Table(path, columns, list(rows), candidate.encoding, renamed)
 
 
 def _clean_cells(name: str, cells: list[str]) -> list[str]:

@@ -17,7 +17,9 @@ DAY = 24 * HOUR
 DATE_ORDERS = {"day-first": "%d %m %y", "month-first": "%m %d %y", "year-first": "%y %m %d"}
 UNITS = {"seconds": 1000, "minutes": 60_000, "hours": HOUR, "days": DAY}  # in ms
 TIME_FORMATS = (*DATE_ORDERS, *UNITS, "serial")
-CALENDAR, ZONED, NUMERIC = "calendar times", "times with a UTC offset", "numeric offsets"
+CALENDAR = "calendar times"
+ZONED = "times with a UTC offset"
+NUMERIC = "numeric offsets"
 SERIAL_EPOCH = date(1899, 12, 30).toordinal()  # day 0 of a spreadsheet
 MAX_OFFSET = 10_000 * 365 * DAY
 MIN_CONSTANT_CLOCK_DAYS = 5  # a time of day that nine rows in ten have, on this many dates, was not measured
@@ -58,7 +60,7 @@ class Times(NamedTuple):
 
     def select_rows(self, rows: np.ndarray) -> "Times":
         """Return the times in `rows`. Row -1 gives NaN."""
-        ms, day, clock = (np.append(column, np.nan)[rows] for column in (self.ms, self.day, self.clock))
+        ms, day, clock = (np.append(column, np.nan)[rows] for column in self[:3])
         return Times(ms, day, clock, self.kind)
 
     def drop_utc_offsets(self) -> "Times":
@@ -75,9 +77,7 @@ def parse_time_format(text: str) -> str:
         parsed = datetime.strptime(sample.strftime(text), text)
         if parsed.date() == sample.date() and parsed.hour in (0, sample.hour):
             return text
-    raise argparse.ArgumentTypeError(
-        f"must be {', '.join(TIME_FORMATS)}, or a strptime pattern such as '%d.%m.%Y %H:%M'"
-    )
+    raise argparse.ArgumentTypeError(f"must be {', '.join(TIME_FORMATS)}, or a strptime pattern like '%d.%m.%Y %H:%M'")
 
 
 def convert_days(days: np.ndarray, kind: str = NUMERIC) -> Times:
@@ -87,19 +87,24 @@ def convert_days(days: np.ndarray, kind: str = NUMERIC) -> Times:
     return Times(ms, day, np.where(clock == 0, np.nan, clock), kind)
 
 
+def make_missing_times(count: int) -> Times:
+    return convert_days(np.full(count, np.nan))
+
+
+def compute_hours_between(start: Times, end: Times) -> np.ndarray:
+    """Return `end` - `start` in hours: by whole days where either has only a date, and NaN where either is missing."""
+    return np.where(start.date_only | end.date_only, (end.day - start.day) * DAY, end.ms - start.ms) / HOUR
+
+
 def join_date_and_time(table: Table, time_format: str | None) -> Table:
     """If `time` holds times of day and there is a `date` column, merge the two into `time`."""
     if "date" not in table or "time" not in table or time_format in UNITS:
         return table
     clocks = {cell for cell in set(table["time"]) if cell.lower() not in MISSING_TOKENS}
     digit_counts = [len(cell.partition(".")[0]) for cell in clocks if NUMBER.fullmatch(cell)]
-    has_seconds = max(digit_counts, default=0) > 4  # HHMMSS, perhaps without its leading zeros
     may_be_offsets = digit_counts and (max(digit_counts) < 4 or time_format == "serial")  # 120 may be hours
-
-    def pad_clock(cell: str) -> str:
-        return re.sub(r"^\d+(?=\.|$)", lambda match: match[0].zfill(6), cell) if has_seconds else cell
-
-    padded = {cell: pad_clock(cell) for cell in clocks}
+    width = 6 if max(digit_counts, default=0) > 4 else 0  # HHMMSS, perhaps without its leading zeros
+    padded = {cell: re.sub(r"^\d+(?=\.|$)", lambda match: match[0].zfill(width), cell) for cell in clocks}
     if may_be_offsets or not all(map(TIME_OF_DAY.fullmatch, padded.values())):
         return table
 
@@ -118,17 +123,15 @@ def read_times(table: Table, name: str = "time", time_format: str | None = None)
     """Parse a column of calendar times, or of numbers in the unit `time_format`. A missing value gives NaN."""
     if time_format in UNITS:
         return _read_numeric_times(table, name, time_format)
-    filled = [cell for cell in table[name] if cell.lower() not in MISSING_TOKENS]
-    matches = {cell: TIMESTAMP.fullmatch(_apply_pattern(cell, time_format)) for cell in dict.fromkeys(filled)}
-    numbers = [cell for cell, match in matches.items() if not match and NUMBER.fullmatch(cell)]
+    filled = [cell for cell in dict.fromkeys(table[name]) if cell.lower() not in MISSING_TOKENS]
+    matches = {cell: TIMESTAMP.fullmatch(_apply_pattern(cell, time_format)) for cell in filled}
+    numbers = {cell for cell, match in matches.items() if not match and NUMBER.fullmatch(cell)}
+    message = "is a plain number, unlike others here; numeric offsets do not mix with calendar times"
     if len(numbers) > sum(map(bool, matches.values())):
         if time_format == "serial":
             return _read_numeric_times(table, name, time_format)
-        hint = f"pass --time-format {', '.join(UNITS)}, or serial for spreadsheet dates"
-        raise table.make_error(table[name].index(numbers[0]), name, f"is a number without a unit; {hint}")
-    if numbers:
-        message = "is a plain number, unlike others here; numeric offsets do not mix with calendar times"
-        raise table.make_error(table[name].index(numbers[0]), name, message)
+        message = f"is a number without a unit; pass --time-format {', '.join(UNITS)}, or serial for spreadsheet dates"
+    table.reject_cells(name, numbers.__contains__, message)
     examples = {match["date"]: cell for cell, match in matches.items() if match}
     order = time_format if time_format in DATE_ORDERS else _infer_date_order(table, name, examples)
 
@@ -137,8 +140,8 @@ def read_times(table: Table, name: str = "time", time_format: str | None = None)
 
     day, clock, offset = np.array(table.convert_column(name, parse_cell), np.float64).reshape(-1, 3).T
     zoned = ~np.isnan(offset)
-    if zoned.any() and (local := ~np.isnan(clock) & ~zoned).any():
-        raise table.make_error(int(local.argmax()), name, "has no UTC offset, but others here do; give all or none")
+    is_local = ~np.isnan(clock) & ~zoned
+    table.reject_rows(is_local & zoned.any(), name, "has no UTC offset, but others here do; give all or none")
     ms = day * DAY + np.nan_to_num(clock) - np.nan_to_num(offset)
     return drop_placeholder_clocks(Times(ms, day, clock, ZONED if zoned.any() else CALENDAR), f"{table.path}: {name}")
 
@@ -156,8 +159,7 @@ def _read_numeric_times(table: Table, name: str, time_format: str) -> Times:
     values = table.read_numbers(name)
     unit = UNITS.get(time_format, DAY)
     out_of_range = (np.abs(values) > MAX_OFFSET / unit) | ((values < 2) & (time_format == "serial"))
-    if out_of_range.any():
-        raise table.make_error(int(out_of_range.argmax()), name, f"is out of range for --time-format {time_format}")
+    table.reject_rows(out_of_range, name, f"is out of range for --time-format {time_format}")
     if time_format == "serial":
         return convert_days(values + SERIAL_EPOCH, CALENDAR)
     if time_format == "days":
@@ -176,7 +178,8 @@ def _parse_timestamp(match: re.Match[str] | None, order: str) -> tuple[float, fl
     if not match["hour"]:
         return day.toordinal(), np.nan, np.nan
 
-    hour, second = int(match["hour"]), float((match["second"] or "0").replace(",", ".").replace(":", "."))
+    hour = int(match["hour"])
+    second = float((match["second"] or "0").replace(",", ".").replace(":", "."))
     if match["half"]:
         hour = hour % 12 + (12 if match["half"] in "pP" else 0)
     clock = round(1000 * (3600 * hour + 60 * int(match["minute"]) + second))
@@ -209,10 +212,8 @@ def _infer_date_order(table: Table, name: str, examples: dict[str, str]) -> str:
         possible = [order for order in DATE_ORDERS if _parse_date(text, order)]
         orders = [order for order in orders if order in possible]
         if not orders:
-            message = INVALID_TIME_MESSAGE
-            if possible:
-                message = f"has the {possible[0].replace('-', ' ')}, unlike other dates here"
-            raise table.make_error(table[name].index(cell), name, message)
+            message = possible and f"has the {possible[0].replace('-', ' ')}, unlike other dates here"
+            raise table.make_error(table[name].index(cell), name, message or INVALID_TIME_MESSAGE)
     for text, cell in numeric_dates.items():
         if len({_parse_date(text, order) for order in orders}) > 1:
             message = f"is ambiguous; pass --time-format {' or '.join(orders)}"
