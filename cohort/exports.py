@@ -76,12 +76,12 @@ def read_export(
     paths: Mapping[str, Path], schema: Schema, where: Sequence[str], na_values: Sequence[str], image_root: Path | None
 ) -> Cohort:
     """Read the files of --scans and of the optional --events and --patients. `paths` is keyed by those names."""
-    sources, excluded = _open_tables(paths, schema)
+    sources = _open_tables(paths, schema)
     _apply_na_values(list(sources.values()), na_values, schema)
     table = sources["scans"]
     if "patients" in paths and paths["scans"].samefile(paths["patients"]):  # its outcomes are read once
         table = table.replace_columns(table.drop_columns(*filter(schema.get_event, table.columns)))
-    kept = _select_scans(table, sources.get("patients", table), where, schema, excluded)
+    kept = _select_scans(table, sources.get("patients", table), where, schema)
 
     # An excluded row, such as a CT's, can still record an outcome, or that the event has happened by its time.
     table = _copy_outcomes_to_kept_rows(table, kept, schema)
@@ -106,7 +106,7 @@ def read_export(
     patients = table.read_join_ids("patient_id")
     scan_times = row_times.select_rows(np.flatnonzero(kept))
     cohort = Cohort(read_scan_ids(table), patients, table.read_paths(image_root), scan_times, columns)
-    cohort.excluded = excluded
+    cohort.excluded = table.excluded
     cohort.stays = table.read_join_ids("stay_id") if "stay_id" in table else None
     cohort.ed = table.read_flags("ed", required=True) == 1 if "ed" in table else None
     _add_splits_and_folds(cohort, table)
@@ -128,15 +128,13 @@ def read_export(
     return cohort
 
 
-def _open_tables(paths: Mapping[str, Path], schema: Schema) -> tuple[dict[str, Table], Counter[str]]:
-    """Return the tables by flag name, and the number of skipped files by reason if --scans is a directory."""
+def _open_tables(paths: Mapping[str, Path], schema: Schema) -> dict[str, Table]:
     sources = {}
-    skipped = Counter[str]()
     for flag, path in paths.items():
         if flag == "scans" and path.is_dir():
-            from cohort.image_files import index_dicom_directory  # imported here because it imports torch
+            from cohort.image_files import read_dicom_table  # imported here because it imports torch
 
-            sources[flag], skipped, _ = index_dicom_directory(path)
+            sources[flag], _ = read_dicom_table(path)
         else:
             sources[flag] = tables.read_table(path, REQUIRED_COLUMNS[flag], schema.renames)
     for name, source in schema.renames:
@@ -144,7 +142,7 @@ def _open_tables(paths: Mapping[str, Path], schema: Schema) -> tuple[dict[str, T
         flags -= {"events"} if schema.get_event(name) else set()
         if not flags or (schema.get_event(name, "after_") and "scans" not in flags):
             raise InputError(f"--columns: no table that can hold {name.partition('=')[0]} has a column '{source}'")
-    return sources, skipped
+    return sources
 
 
 def _find_filled_cells(cells: Sequence[str]) -> np.ndarray:
@@ -177,10 +175,8 @@ def _apply_na_values(sources: Sequence[Table], na_values: Sequence[str], schema:
                 cells[:] = np.where(mask, "unknown" if schema.get_event(column) else "", np.array(cells, object))
 
 
-def _select_scans(
-    table: Table, patient_table: Table, where: Sequence[str], schema: Schema, excluded: Counter[str]
-) -> np.ndarray:
-    """Return the mask of radiographs that meet every --where condition. Each other row is added to `excluded` once."""
+def _select_scans(table: Table, patient_table: Table, where: Sequence[str], schema: Schema) -> np.ndarray:
+    """Return the mask of radiographs that meet every --where condition. Count the other rows in `table.excluded`."""
     if not len(table):
         raise InputError(f"{table.path}: a header, but no scans")
     masks = []
@@ -203,10 +199,10 @@ def _select_scans(
 
     kept = np.ones(len(table), bool)
     for reason, is_selected in masks:
-        excluded += {reason: int((kept & ~is_selected).sum())}
+        table.excluded += Counter({reason: int((kept & ~is_selected).sum())})
         kept &= is_selected
     if not kept.any():
-        reasons = ", ".join(f"{count:,} {reason}" for reason, count in excluded.items())
+        reasons = ", ".join(f"{count:,} {reason}" for reason, count in table.excluded.items())
         raise InputError(f"{table.path}: every row is excluded ({reasons})")
     return kept
 

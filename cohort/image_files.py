@@ -136,18 +136,10 @@ def read_dicom_table(
 
     With `skip_invalid`, a file with an invalid header is skipped, and has a message of the form 'PATH: reason'.
     """
-    table, _, errors = index_dicom_directory(directory, columns, skip_invalid)
-    return table, errors
-
-
-def index_dicom_directory(
-    directory: Path, clinical_names: Sequence[str] = (), skip_invalid: bool = False
-) -> tuple[Table, Counter[str], list[str]]:
-    """Return the table of `read_dicom_table`, the number of other files by reason, and the invalid files' messages."""
     root = directory if directory.is_dir() else directory.parent  # one file is a table of one row
     paths, skipped = find_images(directory) if directory.is_dir() else ([str(directory)], Counter[str]())
     readers = {"patient_id": lambda header: _get_text(header, "PatientID"), "time": _get_time, "view": _get_view}
-    for name in clinical_names:
+    for name in columns:
         field = to_snake_case(name).removeprefix("patient").strip("_")
         if reader := {"age": _get_age, "sex": _get_sex, "gender": _get_sex}.get(field):
             readers[name] = reader
@@ -178,10 +170,10 @@ def index_dicom_directory(
             listed = " and ".join(files.values())
             raise InputError(f"{listed} have one PatientID under different IssuerOfPatientID; {hint}")
     print(f"{len(rows):,} DICOM images in {directory}; {describe_skipped_files(skipped)}")
-    columns = {name: [row[name] for row in rows] for name in rows[0]}
-    if any(len(time) > 8 and not UTC_OFFSET.search(time) for time in columns["time"]):  # use the local clock for all
-        columns["time"] = [UTC_OFFSET.sub("", time) for time in columns["time"]]
-    return Table(directory, columns), skipped, errors
+    cells = {name: [row[name] for row in rows] for name in rows[0]}
+    if any(len(time) > 8 and not UTC_OFFSET.search(time) for time in cells["time"]):  # use the local clock for all
+        cells["time"] = [UTC_OFFSET.sub("", time) for time in cells["time"]]
+    return Table(directory, cells, excluded=skipped), errors
 
 
 def _get_text(header: Any, name: str) -> str:

@@ -13,8 +13,8 @@ import numpy as np
 from cohort.labels import WINDOWS
 from cohort.timeline import Cohort
 from utils.cli import InputError
-from utils.tables import Table, read_table, to_snake_case
-from utils.times import NUMERIC
+from utils.tables import Table, encode_ids, read_table, to_snake_case
+from utils.times import NUMERIC, reduce_by_group
 
 FOLDS = 5
 SPLIT_ALIASES = {"": "", "train": "train", "training": "train", "test": "test", "testing": "test"}
@@ -116,9 +116,7 @@ def assign_stratified(
     Sort patients by `outcome`, then by SHA-256 of `(seed, patient_id)`, and assign them round-robin. Patients in
     `previous` keep their assignment where `given` allows, and the round-robin index continues from their count.
     """
-    max_outcome: dict[str, float] = {}
-    for patient, value in zip(patients, outcome.tolist(), strict=True):
-        max_outcome[patient] = max(value, max_outcome.get(patient, value))
+    max_outcome = dict(zip(patients, reduce_by_group(np.fmax, outcome, encode_ids(patients)), strict=True))
     digests = {patient: hashlib.sha256(ascii((seed, patient)).encode()).digest() for patient in max_outcome}
     sorted_patients = sorted(max_outcome, key=lambda patient: (-max_outcome[patient], digests[patient]))
 

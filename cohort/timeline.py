@@ -128,15 +128,13 @@ def check_stay_overlap(keys: list[Key], scan_times: Times, events: Mapping[str, 
     """Reject numeric times at which two stays of one patient overlap: the offsets may restart with each stay."""
     if scan_times.kind != NUMERIC:
         return
-    points = list(zip(keys, scan_times.ms, strict=True))
-    for name, records in events.items():
-        if records.by_stay and "censored" not in name.split():
-            ended = set(events.get("discharge", NO_EVENTS).keys if name == "mortality" else ())
-            points += [(key, ms) for key, ms in zip(records.keys, records.times.ms, strict=True) if key not in ended]
     stay_times = defaultdict(list)
-    for key, ms in points:
-        if not np.isnan(ms):
-            stay_times[key].append(ms)
+    sources = [(name, records.keys, records.times.ms) for name, records in events.items() if records.by_stay]
+    for name, source_keys, ms in [("scan", keys, scan_times.ms), *sources]:
+        ended = set(events.get("discharge", NO_EVENTS).keys if name == "mortality" else ())
+        for key, time in zip(source_keys, ms, strict=True):
+            if not (np.isnan(time) or key in ended or "censored" in name.split()):  # those may follow the stay
+                stay_times[key].append(time)
     spans = sorted((patient, min(values), max(values), stay) for (patient, stay), values in stay_times.items())
     for (patient, start, end, stay), (next_patient, next_start, _, next_stay) in pairwise(spans):
         if patient == next_patient and (next_start < end or next_start == start):
@@ -217,6 +215,9 @@ def compute_hours_to_last_record(cohort: Cohort) -> np.ndarray:
 
 def _find_adjacent_events(cohort: Cohort, events: EventRecords, ties_follow: bool = False) -> _AdjacentEvents:
     """Return the events around each scan. One on the scan's day, where either has only a date, follows the scan."""
+    if not events.keys:
+        absent = times.make_missing_times(len(cohort.paths)), np.full(len(cohort.paths), np.inf)
+        return _AdjacentEvents(*absent, *absent, np.zeros(len(cohort.paths), bool))
     indices = {key: index for index, key in enumerate(dict.fromkeys(events.keys))}
     event_group = np.array([indices[key] for key in events.keys], int)
     scan_group = np.array([indices.get(key, -1) for key in cohort.get_scan_keys(events.by_stay)])

@@ -14,7 +14,7 @@ import zlib
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from datetime import datetime
 from decimal import Decimal
 from itertools import compress, islice
@@ -96,6 +96,7 @@ class Table:
     lines: Sequence[int] = ()
     encoding: str = ""  # of a text file
     renamed: Renames = ()  # the pairs of read_table's `renames` that matched a column
+    excluded: Counter[str] = field(default_factory=Counter)  # files or rows of the source that it omits, by reason
 
     def __len__(self) -> int:
         return len(next(iter(self.columns.values())))
