@@ -49,7 +49,7 @@ def test_an_input_is_never_overwritten(tmp_path):
     )
 
 
-def test_only_patient_time_and_view_are_read_from_dicom(tmp_path, capfd):
+def test_only_patient_time_and_view_are_read_from_dicom(tiny_densenet, tmp_path, capfd):
     (tmp_path / "pacs").mkdir()
     private = dict(PatientName="Secret^Name", PatientBirthDate="19470102", InstitutionName="Secret Clinic")
     for i in range(12):

@@ -1,8 +1,11 @@
 from collections import Counter
 
+import numpy as np
 import pytest
 from export_tables import EVENTS, SCANS, join_cells, run_prepare
 from helpers import get_error_message
+
+from cohort import splits
 
 EXPECTED_COUNTS = {("test", ""): 10, ("val", "0"): 8, **{("train", k): 8 for k in "1234"}}  # of 50 patients
 
@@ -31,10 +34,13 @@ def test_existing_assignments_are_kept_and_new_patients_are_stratified(tmp_path,
     assert "500 patients keep the split and fold" in capsys.readouterr().out
 
 
-def test_incremental_assignment_covers_all_splits_and_folds(tmp_path):
+def test_incremental_assignment_covers_all_splits_and_folds():
+    previous = {}
     for count in range(1, 51):
-        assignments = get_assignments(tmp_path, range(count))
-    assert Counter(assignments.values()) == EXPECTED_COUNTS
+        patients = list(map(str, range(count)))
+        split, fold = splits.assign_stratified(patients, np.arange(count) % 10 == 0, {}, 0, previous)
+        previous = {patient: number or "test" for patient, number in zip(patients, fold, strict=True)}
+    assert Counter(zip(split, fold, strict=True)) == EXPECTED_COUNTS
 
 
 def test_non_manifest_output_is_not_replaced(tmp_path):
