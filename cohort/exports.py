@@ -44,10 +44,10 @@ class Schema:
             name, _, source = pair.partition("=")
             if not name or not source:
                 raise InputError(f"--columns {pair}: expected NAME=COLUMN, as in patient_id=mrn")
-            is_outcome = bool(self.get_event(name))
+            is_outcome = bool(self.find_event(name))
             match = (is_outcome or name == "time") and re.fullmatch(r"(.+):(time|[^:/]+(?=/))(?:/([^:]*))?", source)
             source, yes_text, no_text = match.groups("") if match else (source, "", "")
-            if is_outcome and not match and any(self.get_event(new) and old == source for new, old in self.renames):
+            if is_outcome and not match and any(self.find_event(new) and old == source for new, old in self.renames):
                 raise InputError(f"--columns {pair}: '{source}' can have only one event, unless with :YES/NO or :time")
             name = f"{name}={source}" if is_outcome and name in dict(self.renames) else name
             self.renames.append((name, source))
@@ -57,7 +57,7 @@ class Schema:
             elif yes_text:
                 self.tokens[name] = dict.fromkeys(yes, 1.0) | dict.fromkeys(no, 0.0)
 
-    def get_event(self, column: str, prefix: str = "") -> str:
+    def find_event(self, column: str, prefix: str = "") -> str:
         """Return the event of an outcome column, or with `prefix` 'after_' of an order column; '' for other columns."""
         name = to_snake_case(column.partition("=")[0])
         event = normalize_event_name(name.removeprefix(prefix))
@@ -80,12 +80,12 @@ def read_export(
     _apply_na_values(list(sources.values()), na_values, schema)
     table = sources["scans"]
     if "patients" in paths and paths["scans"].samefile(paths["patients"]):  # its outcomes are read once
-        table = table.replace_columns(table.drop_columns(*filter(schema.get_event, table.columns)))
+        table = table.replace_columns(table.drop_columns(*filter(schema.find_event, table.columns)))
     kept = _select_scans(table, sources.get("patients", table), where, schema)
 
     # An excluded row, such as a CT's, can still record an outcome, or that the event has happened by its time.
     table = _copy_outcomes_to_kept_rows(table, kept, schema)
-    order_columns = {event: column for column in table.columns if (event := schema.get_event(column, "after_"))}
+    order_columns = {event: column for column in table.columns if (event := schema.find_event(column, "after_"))}
     patient = tables.encode_ids(table["patient_id"])
     is_used = np.any([kept, *(_find_filled_cells(table[column]) for column in order_columns.values())], 0)
     is_used &= np.isin(patient, patient[kept])
@@ -99,7 +99,7 @@ def read_export(
     kept = kept[is_used]
     table = order_table.filter_rows(kept)
 
-    renamed_outcomes = filter(schema.get_event, table.columns.keys() & dict(schema.renames).keys())
+    renamed_outcomes = filter(schema.find_event, table.columns.keys() & dict(schema.renames).keys())
     columns = table.drop_columns(*PARSED_COLUMNS, *renamed_outcomes, *order_columns.values())
     if views := [name for name in VIEW_COLUMNS if name in table]:
         columns["view"] = table[views[0]]
@@ -139,8 +139,8 @@ def _open_tables(paths: Mapping[str, Path], schema: Schema) -> dict[str, Table]:
             sources[flag] = tables.read_table(path, REQUIRED_COLUMNS[flag], schema.renames)
     for name, source in schema.renames:
         flags = {flag for flag, table in sources.items() if (name, source) in table.renamed}
-        flags -= {"events"} if schema.get_event(name) else set()
-        if not flags or (schema.get_event(name, "after_") and "scans" not in flags):
+        flags -= {"events"} if schema.find_event(name) else set()
+        if not flags or (schema.find_event(name, "after_") and "scans" not in flags):
             raise InputError(f"--columns: no table that can hold {name.partition('=')[0]} has a column '{source}'")
     return sources
 
@@ -172,7 +172,7 @@ def _apply_na_values(sources: Sequence[Table], na_values: Sequence[str], schema:
             cells = table[column] if name else table.columns[column]
             if (mask := _find_matching_cells(cells, [value])).any():
                 print(f"{table.path}: {mask.sum():,} cells of {column} are {value}, and are read as missing")
-                cells[:] = np.where(mask, "unknown" if schema.get_event(column) else "", np.array(cells, object))
+                cells[:] = np.where(mask, "unknown" if schema.find_event(column) else "", np.array(cells, object))
 
 
 def _select_scans(table: Table, patient_table: Table, where: Sequence[str], schema: Schema) -> np.ndarray:
@@ -236,7 +236,7 @@ def _copy_outcomes_to_kept_rows(table: Table, kept: np.ndarray, schema: Schema) 
     """Copy an outcome that only a patient's excluded rows record, such as a CT's row, to the rows that are kept."""
     keys = timeline.read_stay_keys(table, by_stay="stay_id" in table)
     columns = dict(table.columns)
-    for name in filter(schema.get_event, table.columns):
+    for name in filter(schema.find_event, table.columns):
         cells = list(zip(keys, table[name], strict=True))
         filled = _find_filled_cells(table[name])
         recorded = set(compress(keys, filled & kept))
@@ -322,7 +322,7 @@ def _join_patients(cohort: Cohort, table: Table, keys: list[Key], scan_keys: lis
 
     group = tables.encode_ids(keys)
     scan_columns = dict(cohort.columns)
-    outcome_columns = filter(schema.get_event, table.columns)
+    outcome_columns = filter(schema.find_event, table.columns)
     for name, cells in table.drop_columns("patient_id", "stay_id", "split", "fold", *outcome_columns).items():
         # Each key takes its first filled cell, or else its first cell.
         filled = _find_filled_cells(cells) & (not tables.REDCAP_COLUMN.fullmatch(name))
@@ -352,7 +352,7 @@ def _add_outcomes(cohort: Cohort, table: Table, schema: Schema) -> None:
     group = tables.encode_ids(keys)
     merged = {}
     for name in schema.event_names:
-        columns = [column for column in table.columns if schema.get_event(column) == name]
+        columns = [column for column in table.columns if schema.find_event(column) == name]
         if any(_find_filled_cells(table[column]).any() for column in columns):
             merged[name] = _merge_outcome_columns(table, columns, group, schema, np.isfinite(cohort.times.ms).any())
 
@@ -422,7 +422,7 @@ def _merge_outcome_columns(
         _reject_conflicts(table, column, group, (status == "no") & yes, is_event_row)
     # In a REDCap export, each of a patient's rows is a visit or a repeated form, and may hold another event.
     is_redcap = any(name.startswith("redcap_") for name in table.columns)
-    may_repeat = is_redcap and schema.get_event(time_column) != "mortality"
+    may_repeat = is_redcap and schema.find_event(time_column) != "mortality"
     first = reduce_by_group(np.fmin, row_times.ms, group)
     is_second_time = (row_times.ms > first) & (censored | (not may_repeat))
     _reject_conflicts(table, time_column, group, is_second_time, row_times.ms == first)
@@ -464,7 +464,7 @@ def _parse_times(table: Table, column: str, schema: Schema, has_scan_times: bool
         hint = f"pass {schema.format_flag(column, 'YES/NO')} with the codes for yes and no, or use --na-values"
         if not has_scan_times:
             table.reject_rows(is_largest, column, f"is not yes or no, and the scans have no times; {hint}")
-        if schema.get_event(column) not in STAY_EVENTS and _is_status_code_column(values):
+        if schema.find_event(column) not in STAY_EVENTS and _is_status_code_column(values):
             message = f"may be a status code; {hint}. If it is a time, pass {schema.format_flag(column, 'time')}"
             table.reject_rows(is_largest, column, message)
     return status, _read_time_column(table, column, schema)
