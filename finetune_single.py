@@ -35,7 +35,7 @@ DEFAULTS: dict[str, config.Defaults] = {  # 4.3 and 4.1
     "ft-ra": dict(epochs=40, lr=1e-4, batch_size=32, schedule="cosine"),
     "findings": dict(epochs=10, lr=1e-3, batch_size=64, schedule="step", initialization="zero"),
 }
-FROZEN_STAGES_LR = 3e-4
+FROZEN_STAGES_DEFAULTS = {"ft": dict(epochs=5, lr=3e-4), "ft-ra": dict(lr=3e-4)}  # from docs/results.md
 
 
 def parse_args(argv: Sequence[str] | None) -> argparse.Namespace:
@@ -43,11 +43,8 @@ def parse_args(argv: Sequence[str] | None) -> argparse.Namespace:
     config.add_finetuning_arguments(parser, "finetune_single")
     add = parser.add_argument
     add("--task", choices=["sip", "orp", "findings", "mip"], help="mip: each of its scans alone (default: sip)")
-    add(
-        "--epochs",
-        type=Range(int, 1),
-        help="(default: ft 20, ft-ra 40, ft on findings 10; cl 0 from a regression, or 5)",
-    )
+    epochs_help = "(default: ft 5 with frozen stages, or 20; ft-ra 40; ft on findings 10; cl 0 from a regression, or 5)"
+    add("--epochs", type=Range(int, 1), help=epochs_help)
     add("--lr", type=Range(float, 0), help="(default: 1e-4, or 3e-4 with frozen stages; cl or ft on findings 1e-3)")
     add("--batch-size", type=Range(int, 1), help="over all processes (default: 32; ft on findings 64; GMIC 8)")
     add("--schedule", choices=["cosine", "step"], help="step is /10 each epoch (default: cosine; ft on findings step)")
@@ -67,8 +64,8 @@ def resolve_flags(args: argparse.Namespace, pretrained: Pretrained) -> config.Fl
         defaults = DEFAULTS["findings"]
     elif args.mode == "cl" and (args.initialization or args.recipe) in ("regression", "default"):
         defaults = defaults | {"epochs": 0}
-    elif config.select_frozen_stages(args, encoder):
-        defaults = defaults | {"lr": FROZEN_STAGES_LR}
+    elif args.mode in FROZEN_STAGES_DEFAULTS and config.select_frozen_stages(args, encoder):
+        defaults = defaults | FROZEN_STAGES_DEFAULTS[args.mode]
     return config.resolve_finetuning_flags(args, pretrained, defaults)
 
 

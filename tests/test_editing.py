@@ -24,7 +24,7 @@ import augment
 import data
 import models
 
-pytestmark = pytest.mark.usefixtures("tiny_resnet")
+pytestmark = pytest.mark.usefixtures("tiny_densenet")
 
 DIFFS = re.findall(r"```diff\n(.*?)```", (ROOT / "docs/python.md").read_text(), re.S)
 EDITS = dict(zip(["loss", "augmentation", "sequence model", "backbone"], DIFFS, strict=True))
@@ -66,7 +66,7 @@ def train_model(name, manifest, run_name):
     """Return the run. All runs share one cache."""
     script, *flags = COMMANDS[name].split()
     run = manifest.parent / "editing" / f"{name}-{run_name}"
-    flags += "--arch resnet18 --image-size 32 --labels any_96h any_ever --precision fp32 --workers 0".split()
+    flags += "--image-size 32 --labels any_96h any_ever --precision fp32 --workers 0".split()
     run_script(script, "--data", manifest, *flags, "--out", run)
     return run
 
@@ -114,5 +114,5 @@ def test_model_of_other_layers_is_rejected_by_its_keys(small_manifest, tmp_path,
 
 def test_solver_rejects_a_classifier_that_is_not_linear(small_manifest, tmp_path, monkeypatch):
     apply_edit("-        return self.linear(f)\n+        return self.linear(f**3)\n", monkeypatch)
-    flags = ["--data", small_manifest, *"--mode cl --arch resnet18 --image-size 32 --fold none".split()]
+    flags = ["--data", small_manifest, *"--mode cl --image-size 32 --fold none".split()]
     assert "not linear" in get_error_message("finetune_single", *flags, "--out", tmp_path / "run")

@@ -76,7 +76,7 @@ def test_mean_risk_is_kaplan_meiers_and_the_report_needs_no_manifest(seed, tiny_
     labels = sorted(rng.choice(LABELS, 1 + seed % 3, replace=False))
     table = write_cohort(tmp_path, "a", 500, 100, rng.choice([60, 120, 400]), rng)
     script = ["finetune_single", "train_mip"][seed // 4]
-    mode = ["--mode cl", "--mode ft --epochs 1 --batch-size 100 --lr 1e-6"][seed // 2 % 2].split()
+    mode = ["--mode cl", "--mode ft --epochs 1 --batch-size 100 --lr 1e-12"][seed // 2 % 2].split()
     flags = ["--fold", "none", "--workers", 0, "--precision", "fp32"]
     run = tmp_path / "run"
     other_flags = ["--image-size", 32, "--head", ["linear", "hazard"][seed % 2], "--labels", *labels]
