@@ -80,7 +80,7 @@ class TrainingRun(AbstractContextManager):
         def select_kept_labels(value: Tensor, expected: Tensor) -> Tensor:
             for axis in range(value.ndim if is_label_kept is not None else 0):
                 if len(np.asarray(is_label_kept)) == value.shape[axis] != expected.shape[axis]:
-                    value = torch.from_numpy(np.compress(is_label_kept, value.numpy(), axis))
+                    value = torch.from_numpy(np.compress(np.asarray(is_label_kept), value.numpy(), axis))
             return value
 
         with translate_errors(file):
