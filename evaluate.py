@@ -12,12 +12,11 @@ import argparse
 from collections.abc import Sequence
 from pathlib import Path
 
-from reporting import baseline, output, thresholds
+from reporting import fits, inputs, origin, output
 from reporting.analysis import Analysis
-from reporting.inputs import check_choices, load_study
+from reporting.study import Study
 from utils import cli
 from utils.cli import Range
-from utils.tables import to_snake_case
 
 
 def parse_args(argv: Sequence[str] | None) -> argparse.Namespace:
@@ -34,7 +33,7 @@ def parse_args(argv: Sequence[str] | None) -> argparse.Namespace:
     add("--readers", nargs="+", default=[], metavar="FILE", help="readers' scores; adds their mean and ICC")
     add("--shared", action="store_true", help="use only scans that every file has, as --readers does")
     add("--reference", nargs="+", metavar="NAME", help="stars compare with the best of these (default: the first file)")
-    add("--labels", nargs="+", metavar="LABEL", help="report only these labels")
+    add("--labels", nargs="+", default=[], metavar="LABEL", help="report only these labels")
     add("--mean", action="store_true", help="add the mean AUC over the labels that have an interval")
     add("--resample", choices=["patient", "scan"], default="patient", help="the unit of intervals and tests")
     add("--bootstrap", type=Range(int, 1, 100_000), default=1000, help="the number of bootstrap replicates")
@@ -48,20 +47,31 @@ def parse_args(argv: Sequence[str] | None) -> argparse.Namespace:
     return args
 
 
+def check_choices(flag: str, values: Sequence[str], choices: Sequence[str]) -> None:
+    if unknown := [name for name in values if name not in choices]:
+        raise cli.InputError(f"{flag} {unknown[0]}: not one of {', '.join(choices)}")
+
+
 @cli.handle_errors
 def main(argv: Sequence[str] | None = None) -> None:
     args = parse_args(argv)
-    study = load_study(
-        args.files, args.readers, args.data, args.origin, args.origin_data, args.disjoint_patients, args.labels or []
-    )
-    check_choices("--labels", args.labels or [], study.labels)
+
+    # Join the predictions by scan, and keep each model's held-out scans.
+    manifest = inputs.read_manifest(args.data) if args.data else None
+    origin_manifest = inputs.read_manifest(args.origin_data) if args.origin_data else None
+    sources = inputs.read_sources(args.files, args.readers, manifest, args.labels)
+    if args.origin:
+        origin.attach_runs(sources, args.origin)
+    study = Study(sources, manifest, origin_manifest, args.disjoint_patients)
+    origin.exclude_leakage(study)
+    check_choices("--labels", args.labels, study.labels)
     study.labels = list(dict.fromkeys(args.labels or study.labels))
 
     # Select thresholds and fit the baseline, on patients who are not scored.
     if args.sensitivity:
-        thresholds.select_thresholds(study, args.sensitivity)
+        fits.select_thresholds(study, args.sensitivity)
     if args.baseline:
-        baseline.add_baseline(study, args.baseline, args.sensitivity)
+        fits.add_baseline(study, args.baseline, args.sensitivity)
 
     # The reader study (4.6) compares everyone on the same scans, and adds the readers' average.
     if len(study.readers) > 1:
@@ -74,18 +84,13 @@ def main(argv: Sequence[str] | None = None) -> None:
     # Section 4.3: each AUC has a bootstrap interval, and models are compared by their paired differences in AUC.
     analysis = Analysis(study, args.resample, args.bootstrap, args.seed, args.mean)
     metric_rows = analysis.compute_metrics()
-    comparisons = analysis.compare_models()
-
-    # The same statistics for each held-out site and subgroup, the operating points, and the readers' agreement.
-    subgroups = analysis.compute_site_metrics()
-    site_columns = {to_snake_case(row["column"]) for row in subgroups}
-    for column in args.by:
-        if to_snake_case(column) not in site_columns:
-            subgroups += analysis.compute_subgroup_metrics(column)
-    operating_points = analysis.compute_operating_points(metric_rows)
-    agreement = analysis.compute_agreement()
-
-    results = output.Results(metric_rows, comparisons, subgroups, operating_points, agreement)
+    results = {
+        "metrics": metric_rows,
+        "comparisons": analysis.compare_models(),
+        "subgroups": analysis.compute_subgroup_metrics(args.by),
+        "operating_points": analysis.compute_operating_points(metric_rows) if args.sensitivity else [],
+        "agreement": analysis.compute_agreement(),
+    }
     options = output.ReportOptions(references, args.baseline, args.by, args.sensitivity)
     output.write_report(args.out, analysis, results, options)
 

@@ -3,7 +3,7 @@
 sample = Sample(y, scores, groups=patient_ids)
 low, high = compute_auc_interval(sample, bootstrap_auc(sample))
 
-Undefined results are NaN. SciPy and scikit-learn take a second to load, so the functions that use them import them.
+Undefined results are NaN. scikit-learn and SciPy's subpackages take a second to load, so they load on first use.
 """
 
 import functools
@@ -13,6 +13,7 @@ from statistics import NormalDist
 from typing import NamedTuple
 
 import numpy as np
+import scipy
 
 Z_95 = NormalDist().inv_cdf(0.975)
 NAN = math.nan
@@ -20,6 +21,7 @@ SMALL_SAMPLE = 20  # with fewer groups than this in a class, percentile interval
 CERTAINTY_TOLERANCE = 1e-12  # a risk this close to 0 or 1 has no usable logit
 MAX_WEIGHT = 100  # of a scan that stands for censored ones
 COX_PRIOR_STDS = (2.0, 0.25, 0.25)  # of the linear, quadratic and cubic term: curvature needs many censored scans
+CURVE_PENALTY = 0.01  # L2, on the coefficients of a calibration curve
 MIN_SLOPE = 0.05  # of a recalibration, which must keep the ranking
 
 
@@ -45,7 +47,8 @@ class Sample:
         y, scores = np.asarray(y), np.asarray(scores, np.float64)
         if not (np.isfinite(scores).all() and ((y == 0) | (y == 1)).all()):
             raise ValueError("labels must be 0 or 1, and scores finite")
-        self.y, self.scores, self.se_factor = y == 1, scores, se_factor
+        self.y, self.scores = y == 1, scores
+        self.se_factor = se_factor
         self.group_ids, self.groups = np.unique(np.arange(len(y)) if groups is None else groups, return_inverse=True)
         self.folds = np.zeros(len(y), int) if folds is None else np.asarray(folds)
         self.weights = np.ones(len(y)) if weights is None else np.asarray(weights, np.float64)
@@ -127,26 +130,21 @@ def compute_roc_curve(sample: Sample, are_sites: bool = False) -> tuple[np.ndarr
     from sklearn.metrics import roc_curve
 
     false_rates = np.linspace(0, 1, 1001)
-    true_rates, fold_weights = [], []
-    for positives, negatives in sample.split_by_fold():
-        rows = np.append(positives, negatives)
-        curve = roc_curve(sample.y[rows], sample.scores[rows], sample_weight=sample.weights[rows])
-        true_rates.append(np.interp(false_rates, *curve[:2]))
-        fold_weights.append(sample.weights[positives].sum() * sample.weights[negatives].sum())
-    return np.append(0, false_rates), np.append(0, np.average(true_rates, 0, None if are_sites else fold_weights))
+    folds = [np.concatenate(fold) for fold in sample.split_by_fold()]
+    curves = [roc_curve(sample.y[rows], sample.scores[rows], sample_weight=sample.weights[rows]) for rows in folds]
+    true_rates = [np.interp(false_rates, *curve[:2]) for curve in curves]
+    fold_weights = None if are_sites else [sample.pair_counts[1][rows].sum() for rows in folds]
+    return np.append(0, false_rates), np.append(0, np.average(true_rates, 0, fold_weights))
 
 
 def compute_auprc(sample: Sample) -> float:
     """Return the average precision: the mean, over positives, of the precision within their fold at their score."""
     from sklearn.metrics import average_precision_score
 
-    precisions, fold_weights = [], []
-    for positives, negatives in sample.split_by_fold():
-        rows = np.append(positives, negatives)
-        weights = sample.weights[rows]
-        precisions.append(average_precision_score(sample.y[rows], sample.scores[rows], sample_weight=weights))
-        fold_weights.append(sample.weights[positives].sum())
-    return float(np.average(precisions, weights=fold_weights)) if precisions else NAN
+    y, scores, weights = sample.y, sample.scores, sample.weights
+    folds = [np.concatenate(fold) for fold in sample.split_by_fold()]
+    precisions = [average_precision_score(y[rows], scores[rows], sample_weight=weights[rows]) for rows in folds]
+    return float(np.average(precisions, weights=[weights[rows][y[rows]].sum() for rows in folds])) if folds else NAN
 
 
 # Censoring
@@ -164,12 +162,16 @@ def compute_censoring_weights(
         actuarial life table. Otherwise an outcome precedes censoring at the same time.
     """
     y, hours = np.asarray(y, np.float64), np.asarray(hours, np.float64)
-    is_blank, has_time = np.isnan(y), ~np.isnan(hours)
+    is_blank = np.isnan(y)
+    has_time = ~np.isnan(hours)
     weights = np.where(is_blank, 0.0, 1.0)
     if not (is_blank & has_time).any():
         return weights
     hours, is_censored = hours[has_time], is_blank[has_time]
-    covariates = np.zeros((len(hours), 0)) if scores is None else _expand_ranks(np.asarray(scores)[has_time])
+    covariates = np.zeros((len(hours), 0))
+    if scores is not None:  # Legendre polynomials of the ranks are bounded, and independent of the score's scale
+        quantiles = (scipy.stats.rankdata(np.nan_to_num(np.asarray(scores)[has_time])) - 0.5) / len(hours)
+        covariates = np.polynomial.legendre.legvander(2 * quantiles - 1, len(COX_PRIOR_STDS))[:, 1:] * COX_PRIOR_STDS
     if are_midpoints:  # add a copy of the cohort in which censoring comes first
         hours = np.append(hours, np.where(is_censored, np.nextafter(hours, -np.inf), hours))
         is_censored, covariates = np.tile(is_censored, 2), np.tile(covariates, (2, 1))
@@ -178,18 +180,8 @@ def compute_censoring_weights(
     return weights
 
 
-def _expand_ranks(scores: np.ndarray) -> np.ndarray:
-    """Return [scans, 3]: Legendre polynomials of the ranks, which are bounded and independent of the score's scale."""
-    from scipy import stats
-
-    quantiles = (stats.rankdata(np.nan_to_num(scores)) - 0.5) / len(scores)
-    return np.polynomial.legendre.legvander(2 * quantiles - 1, len(COX_PRIOR_STDS))[:, 1:] * COX_PRIOR_STDS
-
-
 def _fit_cumulative_hazards(hours: np.ndarray, is_censored: np.ndarray, covariates: np.ndarray) -> np.ndarray:
     """Return each scan's cumulative hazard of censoring before its `hours`, from a Cox model with Efron's ties."""
-    from scipy import optimize
-
     times, tie_counts = np.unique(hours[is_censored], return_counts=True)
     passed_counts = np.searchsorted(times, hours)  # how many of the censoring `times` precede each scan's hours
     time_indices = np.arange(len(times)).repeat(tie_counts)  # one element for each censored scan
@@ -212,7 +204,7 @@ def _fit_cumulative_hazards(hours: np.ndarray, is_censored: np.ndarray, covariat
 
     ratios = np.ones(len(hours))
     if count := covariates.shape[1]:
-        fit = optimize.minimize(compute_loss_and_gradient, np.zeros(count), jac=True)
+        fit = scipy.optimize.minimize(compute_loss_and_gradient, np.zeros(count), jac=True)
         ratios = np.exp((covariates @ fit.x).clip(-100, 100))
     censored, remaining = sum_risk_sets(ratios)
     increments = tie_counts / censored * np.log1p(censored / remaining.clip(1e-200))  # Kaplan-Meier's, for ratios of 1
@@ -289,16 +281,11 @@ def bootstrap_auc(
 
     population: the sorted ids of the groups to draw from. Samples with the same population and seed are paired.
     """
-    from scipy import sparse
-
     if not sample.has_variance:
         return Bootstrap(sample.auc, np.full(replicate_count, NAN), NAN)
     population = sample.group_ids if population is None else population
-    scores, groups, weights = (
-        sample.scores,
-        np.searchsorted(population, sample.group_ids)[sample.groups],
-        sample.weights,
-    )
+    scores, weights = sample.scores, sample.weights
+    groups = np.searchsorted(population, sample.group_ids)[sample.groups]
     counts = _draw_resample_counts(len(population), replicate_count, seed)
     twice_concordant, total = np.zeros((2, replicate_count))
     for positives, negatives in sample.split_by_fold():
@@ -308,7 +295,8 @@ def bootstrap_auc(
         edges = np.unique(ranks)
         below, below_or_tied = np.searchsorted(edges, ranks)
         bins = np.searchsorted(edges, np.arange(len(negatives)), "right")
-        bin_weights = sparse.csr_array((weights[negatives], (bins, groups[negatives])), (len(edges) + 1, len(counts)))
+        shape = len(edges) + 1, len(counts)
+        bin_weights = scipy.sparse.csr_array((weights[negatives], (bins, groups[negatives])), shape)
         chunk_size = max(16, 2**17 // len(scores))  # bounds the memory
         for start in range(0, replicate_count, chunk_size):
             chunk = slice(start, start + chunk_size)
@@ -324,13 +312,11 @@ def bootstrap_auc(
 
 def compute_interval(bootstrap: Bootstrap, minimum: float = -1.0) -> tuple[float, float]:
     """Return the 95% percentile interval within `minimum`..1, widened to the t interval for a small sample."""
-    from scipy import special
-
     if not len(bootstrap.defined):
         return NAN, NAN
     limits = np.percentile(bootstrap.defined, [2.5, 97.5])
     if bootstrap.size < SMALL_SAMPLE:
-        margin = special.stdtrit(bootstrap.size - 1, 0.975) * bootstrap.standard_error
+        margin = scipy.special.stdtrit(bootstrap.size - 1, 0.975) * bootstrap.standard_error
         limits = np.append(limits, [bootstrap.value - margin, bootstrap.value + margin])
     return max(minimum, float(np.nanmin(limits))), min(1.0, float(np.nanmax(limits)))
 
@@ -366,12 +352,10 @@ def compute_percentile_p(difference: Bootstrap) -> float:
 
 def compute_t_test_p(bootstrap: Bootstrap, null: float = 0) -> float:
     """Return the two-sided p of a t-test on the bootstrap standard error, with `size` - 1 degrees of freedom."""
-    from scipy import special
-
     # The replicates of a few groups can agree by chance, so the error is at least what one group can change.
     minimum_error = 0.5 / bootstrap.size if bootstrap.size < SMALL_SAMPLE else 1e-12
     t = abs(bootstrap.value - null) / np.maximum(bootstrap.standard_error, minimum_error)
-    return float(2 * special.stdtr(bootstrap.size - 1, -t))
+    return float(2 * scipy.special.stdtr(bootstrap.size - 1, -t))
 
 
 def compute_chance_p(sample: Sample, bootstrap: Bootstrap) -> float:
@@ -387,9 +371,7 @@ def compute_chance_p(sample: Sample, bootstrap: Bootstrap) -> float:
 
 def compute_detectable_difference(difference: Bootstrap) -> float:
     """Return the smallest true difference that the two-sided t-test at the 5% level detects with 80% power."""
-    from scipy import special
-
-    return float(special.stdtrit(difference.size - 1, [0.975, 0.8]).sum() * difference.standard_error)
+    return float(scipy.special.stdtrit(difference.size - 1, [0.975, 0.8]).sum() * difference.standard_error)
 
 
 # Held-out sites
@@ -403,8 +385,6 @@ class SiteSummary(NamedTuple):
 
 def summarize_sites(bootstraps: Sequence[Bootstrap], are_aucs: bool) -> SiteSummary | None:
     """Return the random-effects mean of the sites' logit AUCs or differences; None unless two have a standard error."""
-    from scipy import special
-
     sites = [(site.value, site.standard_error, site.size) for site in bootstraps if len(site.defined) > 1]
     if len(sites) < 2:
         return None
@@ -412,25 +392,26 @@ def summarize_sites(bootstraps: Sequence[Bootstrap], are_aucs: bool) -> SiteSumm
     errors = np.maximum(errors, 0.5 / sizes)  # what one group can change, since a perfect AUC has no variance
     if are_aucs:
         aucs = values.clip(0.25 / sizes, 1 - 0.25 / sizes)
-        values, errors = special.logit(aucs), errors / (aucs * (1 - aucs))
+        values, errors = scipy.special.logit(aucs), errors / (aucs * (1 - aucs))
     summary = estimate_random_effects_mean(values, errors)
-    return summary._replace(interval=Interval(*special.expit(summary.interval))) if are_aucs else summary
+    return summary._replace(interval=Interval(*scipy.special.expit(summary.interval))) if are_aucs else summary
 
 
 def estimate_random_effects_mean(values: np.ndarray, errors: np.ndarray) -> SiteSummary:
     """Return the REML estimate with Hartung and Knapp's (2001) interval, but none narrower than Wald's."""
-    from scipy import optimize, special
 
     def compute_restricted_deviance(between_std: float) -> float:
         weights = 1 / (errors**2 + between_std**2)
         residuals = values - np.average(values, weights=weights)
         return math.log(weights.sum()) - np.log(weights).sum() + weights @ residuals**2
 
-    between_std = optimize.minimize_scalar(compute_restricted_deviance, bounds=(0, np.ptp(values))).x
-    weights, degrees = 1 / (errors**2 + between_std**2), len(values) - 1
-    mean, t_95 = float(np.average(values, weights=weights)), special.stdtrit(degrees, 0.975)
+    between_std = scipy.optimize.minimize_scalar(compute_restricted_deviance, bounds=(0, np.ptp(values))).x
+    weights = 1 / (errors**2 + between_std**2)
+    mean = float(np.average(values, weights=weights))
+    degrees = len(values) - 1
+    t_95 = scipy.special.stdtrit(degrees, 0.975)
     error = math.sqrt(max(weights @ (values - mean) ** 2 / degrees, (Z_95 / t_95) ** 2) / weights.sum())
-    p_value = float(2 * special.stdtr(degrees, -abs(mean) / error))
+    p_value = float(2 * scipy.special.stdtr(degrees, -abs(mean) / error))
     return SiteSummary(Interval(mean, mean - t_95 * error, mean + t_95 * error), p_value, len(values))
 
 
@@ -453,10 +434,7 @@ def compute_delong_variance(sample: Sample, minus: Sample | None = None) -> floa
     """Return the variance of the AUC or, with `minus`, of its difference from another model's AUC on the same scans."""
     if not sample.has_variance:
         return NAN
-    components = _compute_delong_components(sample)
-    if minus is not None:
-        components -= _compute_delong_components(minus)
-    d10, d01 = components
+    d10, d01 = _compute_delong_components(sample) - (_compute_delong_components(minus) if minus else 0)
     variance = _get_bessel_factor(sample.groups[sample.y]) * (d10 @ d10)
     variance += _get_bessel_factor(sample.groups[~sample.y]) * (d01 @ d01)
     variance += 2 * _get_bessel_factor(sample.groups) * (d10 @ d01)
@@ -527,7 +505,8 @@ def fit_recalibration(
     """
     log_odds, y, weights = (np.asarray(values, np.float64)[weights > 0] for values in (log_odds, y, weights))
     targets = np.where(y == 1, 1 - 1 / (y.sum() + 2), 1 / ((1 - y).sum() + 2)) if is_regularized else y
-    slope, ones = 1.0, np.ones((len(y), 1))
+    slope = 1.0
+    ones = np.ones((len(y), 1))
     if has_slope and np.ptp(log_odds) > 1e-9:
         mean, std = log_odds.mean(), log_odds.std()
         coefficients = _fit_logistic_regression(np.column_stack([(log_odds - mean) / std, ones]), targets, weights)
@@ -542,31 +521,29 @@ def _fit_logistic_regression(
     inputs: np.ndarray, targets: np.ndarray, weights: np.ndarray, offsets: np.ndarray | float = 0, penalty: float = 0
 ) -> np.ndarray:
     """Return the coefficients of `inputs`. Unlike scikit-learn's, this fit takes `offsets` and fractional `targets`."""
-    from scipy import optimize, special
 
     def compute_loss_and_gradient(coefficients: np.ndarray) -> tuple[float, np.ndarray]:
         logits = inputs @ coefficients + offsets
         softplus = logits.clip(0) + np.log1p(np.exp(-np.abs(logits)))  # np.logaddexp is several times slower
         loss = np.sum(weights * (softplus - targets * logits)) + penalty * coefficients @ coefficients / 2
-        gradient = (weights * (special.expit(logits) - targets)) @ inputs + penalty * coefficients
+        gradient = (weights * (scipy.special.expit(logits) - targets)) @ inputs + penalty * coefficients
         return loss / weights.sum(), gradient / weights.sum()
 
-    return optimize.minimize(compute_loss_and_gradient, np.zeros(inputs.shape[1]), jac=True, tol=1e-8).x
+    return scipy.optimize.minimize(compute_loss_and_gradient, np.zeros(inputs.shape[1]), jac=True, tol=1e-8).x
 
 
 def _estimate_intercept_and_slope(sample: Sample) -> tuple[Interval, Interval]:
-    from scipy import special
-
     # A correct risk of 0 or 1 adds nothing to the likelihood of either fit.
     uncertain = np.abs(sample.y - sample.scores) > CERTAINTY_TOLERANCE
-    y, weights, logits = sample.y, sample.weights * uncertain, _compute_logits(sample.scores)
+    y, weights = sample.y, sample.weights * uncertain
+    logits = _compute_log_odds(sample.scores)
     positive_logits, negative_logits = logits[uncertain & y], logits[uncertain & ~y]
     if not (len(positive_logits) and len(negative_logits)):
         return Interval(), Interval()
 
     def estimate_coefficient(has_slope: bool) -> Interval:
         slope, intercept = fit_recalibration(logits, y, weights, has_slope, is_regularized=False)
-        fitted = special.expit(slope * logits + intercept)
+        fitted = scipy.special.expit(slope * logits + intercept)
         inputs = np.vander(logits - logits[uncertain].mean(), 1 + has_slope)  # the estimated coefficient comes first
         influence = _compute_influence(inputs, y, fitted, weights)[:, 0]
         return _add_sandwich_limits(slope if has_slope else intercept, influence, sample)
@@ -592,31 +569,32 @@ def _add_sandwich_limits(value: float, influence: np.ndarray, sample: Sample) ->
     return Interval(value, value - margin, value + margin)
 
 
-def _compute_logits(risks: np.ndarray) -> np.ndarray:
+def _compute_log_odds(risks: np.ndarray) -> np.ndarray:
     risks = risks.clip(CERTAINTY_TOLERANCE, 1 - CERTAINTY_TOLERANCE)
     return np.log(risks / (1 - risks))
 
 
 def compute_calibration_curve(sample: Sample) -> np.ndarray:
-    """Return [4, points]: risks from their 1st to 99th percentile, the event rate at each, and its 95% limits.
+    """Return [4, points]: risks from the 1st to 99th percentile, their event rates, and pointwise 95% limits.
 
     The curve is a logistic regression on a natural cubic spline of the logit. It is empty for a small sample.
     """
-    from scipy import interpolate, special
-
-    logits = _compute_logits(sample.scores)
+    logits = _compute_log_odds(sample.scores)
     knots = np.unique(np.percentile(logits, [1, 35, 65, 99] if min(sample.effective_sizes) >= 100 else [1, 50, 99]))
     minority_count = min(sample.y.sum(), (~sample.y).sum())
     if len(knots) < 2 or minority_count < SMALL_SAMPLE or min(sample.effective_sizes) < SMALL_SAMPLE / 4:
         return np.empty((4, 0))
-    basis = interpolate.CubicSpline(knots, np.eye(len(knots)), bc_type="natural")
-    inputs, grid, penalty = basis(logits.clip(knots[0], knots[-1])), np.linspace(knots[0], knots[-1], 200), 0.01
-    coefficients = _fit_logistic_regression(inputs, sample.y, sample.weights, penalty=penalty)
-    influence = _compute_influence(inputs, sample.y, special.expit(inputs @ coefficients), sample.weights, penalty)
+    basis = scipy.interpolate.CubicSpline(knots, np.eye(len(knots)), bc_type="natural")
+    inputs = basis(logits.clip(knots[0], knots[-1]))
+    grid = np.linspace(knots[0], knots[-1], 200)
+    coefficients = _fit_logistic_regression(inputs, sample.y, sample.weights, penalty=CURVE_PENALTY)
+    fitted = scipy.special.expit(inputs @ coefficients)
+    influence = _compute_influence(inputs, sample.y, fitted, sample.weights, CURVE_PENALTY)
     by_group = np.array([np.bincount(sample.groups, column) for column in influence.T])
     variances = np.einsum("pi,ij,pj->p", basis(grid), by_group @ by_group.T, basis(grid))
-    curve, margin = basis(grid) @ coefficients, Z_95 * sample.se_factor * np.sqrt(variances)
-    return special.expit([grid, curve, curve - margin, curve + margin])
+    curve = basis(grid) @ coefficients
+    margin = Z_95 * sample.se_factor * np.sqrt(variances)
+    return scipy.special.expit([grid, curve, curve - margin, curve + margin])
 
 
 # Operating points
@@ -624,11 +602,8 @@ def compute_calibration_curve(sample: Sample) -> np.ndarray:
 
 def compute_net_benefit(sample: Sample, thresholds: np.ndarray, prevalence: float) -> np.ndarray:
     """Return the decision curve: true positives per scan, minus false positives weighted by each threshold's odds."""
-    limits = np.nextafter(thresholds, -np.inf)  # a score at the threshold is flagged
-    sensitivity, false_rate = (
-        1 - count_lower_scores(limits, sample.scores[mask], sample.weights[mask]) / sample.weights[mask].sum()
-        for mask in (sample.y, ~sample.y)
-    )
+    flagged = sample.scores >= thresholds[:, None]
+    sensitivity, false_rate = (np.average(flagged, 1, sample.weights * mask) for mask in (sample.y, ~sample.y))
     return prevalence * sensitivity - (1 - prevalence) * false_rate * thresholds / (1 - thresholds)
 
 

@@ -42,7 +42,8 @@ def infer_observed_hours(y_by_label: Mapping[str, np.ndarray], label: str) -> np
     """
     y = y_by_label[label]
     event, window = parse_label(label) or (None, np.nan)
-    last_negative, first_positive, edges = np.zeros(len(y)), np.full(len(y), np.nan), {0.0}
+    last_negative, first_positive = np.zeros(len(y)), np.full(len(y), np.nan)
+    edges = {0.0}
     has_window_label = np.zeros(len(y), bool)
     for name, values in y_by_label.items():
         if (other := parse_label(name)) and other[0] == event and not np.isnan(values).all():

@@ -8,11 +8,13 @@ from typing import NamedTuple
 
 import numpy as np
 
+from cohort import held_out
 from cohort.follow_up import HOURS_SUFFIX, parse_label
 from utils.files import hash_file
 from utils.tables import Table, find_sentinel, read_table, to_snake_case, write_table
 
 SCORE_COLUMN = re.compile(r"(.*?\w.*?)[ _.-]score", re.I)
+LEAKAGE_VALUES = (held_out.DECLARED, held_out.OVERLAP, held_out.SAME_ID, held_out.UNCHECKED, held_out.OUTSIDE_TASK)
 
 
 def write_predictions(
@@ -49,12 +51,18 @@ class PredictionTable(NamedTuple):
     patients: list[str] | None
     labels: list[str]  # those with a score column
 
-    def read_scores(self, label: str) -> np.ndarray | None:
-        return read_score_column(self.table, f"{label}_score") if f"{label}_score" in self.table else None
+    def read_scores(self, label: str) -> np.ndarray:
+        return read_score_column(self.table, f"{label}_score")
 
-    def read_ground_truth(self, label: str) -> np.ndarray | None:
-        """Return 1, 0, or NaN for a blank. A file may hold the ground truth of a label that it does not score."""
-        return self.table.read_flags(label) if label in self.table else None
+    def read_leakage(self) -> np.ndarray:
+        """Return each scan's leakage status. An older predict.py wrote model_id alone where it made no check."""
+        if "leakage" not in self.table:
+            return np.full(len(self.table), held_out.UNCHECKED if "model_id" in self.table else "", object)
+        cells = np.array(["" if cell.lower() == "na" else cell.lower() for cell in self.table["leakage"]], object)
+        if (invalid := ~np.isin(cells, ["", *LEAKAGE_VALUES])).any():
+            message = f"must be blank or one of {', '.join(LEAKAGE_VALUES)}"
+            raise self.table.make_error(int(invalid.argmax()), "leakage", message)
+        return cells
 
 
 def read_predictions(path: Path) -> PredictionTable:
@@ -63,8 +71,8 @@ def read_predictions(path: Path) -> PredictionTable:
 
 def parse_predictions(table: Table) -> PredictionTable:
     patients = table.read_ids("patient_id") if "patient_id" in table else None
-    matches = [SCORE_COLUMN.fullmatch(column) for column in table.columns]
-    labels = [_normalize_label(match[1]) for match in matches if match]
+    names = [match[1] for match in map(SCORE_COLUMN.fullmatch, table.columns) if match]
+    labels = [to_snake_case(name) if parse_label(name) else name for name in names]  # others keep their spelling
     return PredictionTable(table, table.read_ids("scan_id", unique=True), patients, labels)
 
 
@@ -79,8 +87,3 @@ def read_score_column(table: Table, column: str, required: bool = True) -> np.nd
         message = "looks like a missing-value code; remove the row, or blank the cell of a reader"
         raise table.make_error(int((scores == code).argmax()), column, message)
     return scores
-
-
-def _normalize_label(label: str) -> str:
-    """Convert a label that names a window to snake case. Other labels keep their spelling."""
-    return to_snake_case(label) if parse_label(label) else label

@@ -1,22 +1,47 @@
-"""Load the inputs of evaluate.py into a Study, in which each model keeps only its held-out scans."""
+"""Read what the arguments of evaluate.py name: predictions, readers' scores, and the records of runs and sweeps."""
 
-from collections.abc import Sequence
-from pathlib import Path
+import itertools
+import os
+import unicodedata
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from pathlib import Path, PureWindowsPath
+from typing import Any, NamedTuple
 
-from cohort import held_out
 from cohort.manifest import read_scan_ids
-from cohort.predictions import PredictionTable, read_predictions
-from reporting import leakage, origin, score_files
-from reporting.runs import RunResults, find_runs, parse_file_argument
-from reporting.study import Study
+from cohort.predictions import SCORE_COLUMN, PredictionTable, parse_predictions, read_predictions, read_score_column
+from cohort.splits import FOLDS
 from utils.cli import InputError
-from utils.tables import Table, read_table
+from utils.run_files import read_json
+from utils.tables import MISSING_TOKENS, Table, read_table
 
 
-def check_choices(flag: str, values: Sequence[str], choices: Sequence[str]) -> None:
-    for name in values:
-        if name not in choices:
-            raise InputError(f"{flag} {name}: not one of {', '.join(choices)}")
+class FileArgument(NamedTuple):
+    name: str
+    path: Path
+    columns: list[str]  # each is a score column, or STANDARD_NAME=COLUMN
+
+
+class RunRecord(NamedTuple):
+    """A record describes one trained model. A nested sweep has one for each outer fold."""
+
+    directory: Path | None = None  # None for a predictions file without --origin
+    validation_files: Sequence[Path] = ()  # the val.csv of the run, or of each fold of its sweep
+    config: dict[str, Any] = {}  # what was requested
+    summary: dict[str, Any] = {}  # what ran
+    sweep_config: dict[str, Any] = {}  # empty unless a sweep selected the run
+    sweep_summary: dict[str, Any] = {}
+    outer_fold: int = 0
+    is_external: bool = True  # False if the predictions are the run's own test.csv
+    verified_model_count: int = 0  # how many of the run's model.pt files the external predictions name in model_id
+
+
+class ScoreSource(NamedTuple):
+    """A source is a model or a reader, with one predictions file for each outer fold. A reader has no runs."""
+
+    name: str
+    runs: list[RunRecord]
+    files: list[PredictionTable]
 
 
 def read_manifest(path: Path) -> Table:
@@ -26,78 +51,135 @@ def read_manifest(path: Path) -> Table:
         return read_table(path, ["scan_id"])
 
 
-def load_study(
-    model_arguments: Sequence[str],
-    reader_arguments: Sequence[str],
-    manifest_path: Path | None,
-    origin_runs: Sequence[Path],
-    origin_manifest_path: Path | None,
-    is_declared: bool,
-    labels: Sequence[str],
-) -> Study:
-    """Join the predictions by scan, and exclude leakage. `is_declared` is the flag --disjoint-patients."""
-    manifest = read_manifest(manifest_path) if manifest_path else None
-    models, files = _read_files(model_arguments, reader_arguments, manifest, labels)
-    if is_declared and not any(runs[0].has_external_predictions for runs in models.values()):
-        raise InputError("--disjoint-patients applies to predictions files; for a run, pass it to the training script")
-    if origin_runs:
-        origin.attach_runs(models, files, origin_runs)
-    origin_manifest = read_manifest(origin_manifest_path) if origin_manifest_path else None
-    study = Study(models, files, manifest, origin_manifest, is_declared)
-    if "mean" in study.labels:
-        raise InputError("no label may be named 'mean', which denotes the mean over labels; rename its columns")
-    leakage.exclude_leakage(study)
-    study.exclude_withheld_scans()
-    for name, [file, *_] in files.items():
-        if not study.get_evaluated_mask(name).any():
-            raise InputError(f"{file.table.path}: nothing to evaluate. {_explain_empty_evaluation(study, name)}")
-    return study
+def read_sources(
+    models: Sequence[str], readers: Sequence[str], manifest: Table | None, default_labels: Sequence[str]
+) -> list[ScoreSource]:
+    """Read the arguments `models` and `readers`, in order."""
+    arguments = [_parse_argument(text) for text in [*models, *readers]]
+    standard = {i: _read_model(argument) for i, argument in enumerate(arguments[: len(models)]) if not argument.columns}
+
+    # The other files take their labels and scan ids from the standard ones, or else from --labels and --data.
+    files = [file for source in standard.values() for file in source.files]
+    labels = [label for file in files for label in file.labels] or list(default_labels)
+    scans = {scan for file in files for scan in file.scans} or set(read_scan_ids(manifest) if manifest else ())
+    sources = []
+    for index, argument in enumerate(arguments):
+        if index in standard:
+            sources.append(standard[index])
+            continue
+        table = _resolve_file_names(_read_score_table(argument), scans, manifest)
+        for name, file in _split_scores(argument, table, labels).items():
+            sources.append(ScoreSource(name, [RunRecord()] if index < len(models) else [], [file]))
+            labels += file.labels if index < len(models) else []
+    [(name, count)] = Counter(source.name for source in sources).most_common(1)
+    if count > 1:
+        raise InputError(f"two files or readers are named '{name}'; name them with NAME=FILE")
+    return sources
 
 
-def _read_files(
-    model_arguments: Sequence[str],
-    reader_arguments: Sequence[str],
-    manifest: Table | None,
-    default_labels: Sequence[str],
-) -> tuple[dict[str, list[RunResults]], dict[str, list[PredictionTable]]]:
-    """Return the runs of each model, and the predictions of each model and reader, in the order of the arguments."""
-    arguments = [parse_file_argument(text) for text in [*model_arguments, *reader_arguments]]
-    entries: dict[int, list[tuple[str, list[RunResults], list[PredictionTable]]]] = {}  # by argument
-    for index, argument in enumerate(arguments[: len(model_arguments)]):
-        if (runs := find_runs(argument)) or not argument.columns:
-            path, runs = argument.path, runs or [RunResults(argument.path)]
-            directory = path.resolve() if path.is_dir() else path.resolve().parent
-            name = argument.name or (directory.name if path.is_dir() or path.stem in ("test", "val") else path.stem)
-            entries[index] = [(name, runs, [read_predictions(run.predictions_path) for run in runs])]
-
-    # The other files take their labels, and perhaps their scan ids, from those.
-    standard_files = [file for [(_, _, model_files)] in entries.values() for file in model_files]
-    labels = dict.fromkeys(label for file in standard_files for label in file.labels) or dict.fromkeys(default_labels)
-    scans = {scan for file in standard_files for scan in file.scans} or set(read_scan_ids(manifest) if manifest else ())
-    for index in sorted(set(range(len(arguments))) - entries.keys()):
-        table = score_files.read_score_table(arguments[index])
-        if scans and scans.isdisjoint(table["scan_id"]):
-            table = score_files.resolve_file_names(table, score_files.index_file_names(scans, manifest))
-        runs = [RunResults(table.path)] if index < len(model_arguments) else []
-        parts = list(score_files.split_scores(arguments[index], table, labels))
-        entries[index] = [(name, runs, [file]) for name, file in parts]
-        labels |= dict.fromkeys(label for _, file in parts for label in file.labels if runs)
-
-    models, files = {}, {}
-    for name, runs, model_files in (entry for index in sorted(entries) for entry in entries[index]):
-        if name in files:
-            raise InputError(f"two files or readers are named '{name}'; name them with NAME=FILE")
-        models[name], files[name] = runs, model_files
-    return {name: runs for name, runs in models.items() if runs}, files
+def _parse_argument(argument: str) -> FileArgument:
+    """Split [NAME=]PATH[:COLUMN,...] so that PATH exists, since any part may contain '=' or ':'."""
+    starts = [0, *(index + 1 for index, char in enumerate(argument) if char == "=")]
+    ends = [len(argument), *(index for index, char in enumerate(argument) if char == ":")]
+    for end, start in itertools.product(ends, starts):
+        if os.path.exists(argument[start:end]):
+            columns = [column.strip() for column in argument[end + 1 :].split(",") if column.strip()]
+            return FileArgument(argument[:start].removesuffix("="), Path(argument[start:end]), columns)
+    raise InputError(f"{argument}: No such file or directory")
 
 
-def _explain_empty_evaluation(study: Study, model: str) -> str:
-    exclusions = leakage.count_exclusions(study, model)
-    counts = "".join(f"{count:,} scans are excluded: {reason}. " for reason, count in exclusions.items())
-    if any(held_out.EXCLUSION_DESCRIPTIONS[status] in exclusions for status in (held_out.SAME_ID, held_out.UNCHECKED)):
-        is_run = not study.models[model][0].has_external_predictions
-        return f"{counts}{held_out.DECLARATION_HINT} {'to the training script' if is_run else 'and --data'}"
-    return (
-        f"{counts}It needs a column X_score, and held-out scans whose ground truth X is in this or another file under "
-        "the same scan_id. For ground truth from --data, it needs the column leakage, or --disjoint-patients"
-    )
+def _read_model(argument: FileArgument) -> ScoreSource:
+    """Read the directory of a run or a sweep, its test.csv, or a predictions file without a run."""
+    path = argument.path
+    directory = path.resolve() if path.is_dir() else path.resolve().parent
+    name = argument.name or (directory.name if path.is_dir() or path.stem in ("test", "val") else path.stem)
+    is_in_run = (directory / "config.json").exists() or (directory / "val.csv").exists()
+    if not (path.is_dir() or (path.resolve().name == "test.csv" and is_in_run)):
+        return ScoreSource(name, [RunRecord()], [read_predictions(path)])
+    runs = read_runs(directory)
+    files = [run.directory / "test.csv" for run in runs if run.directory]
+    if missing := [file for file in files if not file.exists()]:
+        raise InputError(f"{missing[0]} is missing: {path} is not a finished run or sweep")
+    return ScoreSource(name, runs, list(map(read_predictions, files)))
+
+
+def read_runs(directory: Path) -> list[RunRecord]:
+    """Read a run, a sweep, a sweep's `best`, or the outer folds that a nested sweep did not skip."""
+    root = directory.parent if directory.name == "best" else directory
+    config = read_json(root / "config.json")
+    if "grid" not in config:
+        return [_read_run(directory, directory.glob("val.csv"))]
+    summary = read_json(root / "summary.json")
+    sweeps = {0: root}
+    if config.get("nested"):
+        folds = range(len(config.get("outer_values") or range(FOLDS)))
+        sweeps = {k: root / f"outer-{k}" for k in folds if str(k) not in summary.get("skipped_folds", {})}
+    runs = {k: _read_run(path / "best", path.glob("folds/*/val.csv")) for k, path in sweeps.items()}
+    return [run._replace(sweep_config=config, sweep_summary=summary, outer_fold=k) for k, run in runs.items()]
+
+
+def _read_run(directory: Path, validation_files: Iterable[Path]) -> RunRecord:
+    config, summary = read_json(directory / "config.json"), read_json(directory / "summary.json")
+    return RunRecord(directory, sorted(validation_files), config, summary, is_external=False)
+
+
+def _read_score_table(argument: FileArgument) -> Table:
+    """Read the file with its columns renamed. If the user names score columns, it contributes no other results."""
+    pairs = [column.partition("=") for column in argument.columns]
+    renames = [(name.strip(), source.strip()) for name, _, source in pairs if source]
+    names = [name.strip() for name, _, _ in pairs]
+    table = read_table(argument.path, list(dict.fromkeys(["scan_id", *names])), renames)
+    if len(renames) == len(names):
+        return table
+    kept_names = [name for name in ("scan_id", "patient_id", "reader", "leakage", "model_id") if name in table]
+    return table.replace_columns({name: table[name] for name in [*kept_names, *names]})
+
+
+def _resolve_file_names(table: Table, scans: set[str], manifest: Table | None) -> Table:
+    """If no id of `table` is among `scans`, match its ids as file names: those of one scan's id or `path`."""
+    if not scans.isdisjoint(table["scan_id"]):
+        return table
+    paths = {scan: scan for scan in scans}
+    if manifest is not None and "path" in manifest:
+        paths |= dict(zip(read_scan_ids(manifest), manifest["path"], strict=True))
+    names = {scan: PureWindowsPath(path).name for scan, path in paths.items()}
+    counts = Counter(names.values())
+    scan_by_name = {name: scan for scan, name in names.items() if counts[name] == 1}
+    ids = [scan_by_name.get(PureWindowsPath(cell).name, cell) for cell in table["scan_id"]]
+    return table.replace_columns(table.drop_columns("scan_id") | {"scan_id": ids})
+
+
+def _split_scores(argument: FileArgument, table: Table, labels: Sequence[str]) -> dict[str, PredictionTable]:
+    """Return the predictions of each score column that the user named and each value of `reader`, by name.
+
+    A named column, or one called `score`, applies to each of `labels` that has no column X_score.
+    """
+    named_columns = [column for column in argument.columns if "=" not in column]
+    others = table.replace_columns(table.drop_columns(*named_columns))
+    parts = {}
+    for column in named_columns or [""]:
+        shared_scores = {}
+        if (source := column or "score") in table:
+            read_score_column(table, source, required=False)  # so that an error names this column, not its copies
+            shared_scores = {f"{label}_score": table[source] for label in labels if f"{label}_score" not in others}
+        for reader, part in _split_by_reader(others.replace_columns(others.columns | shared_scores)).items():
+            parts[" ".join(filter(None, [argument.name, reader, column])) or argument.path.stem] = part
+    names = [argument.name] if argument.name and len(parts) == 1 else list(parts)
+    return dict(zip(names, map(parse_predictions, parts.values()), strict=True))
+
+
+def _split_by_reader(table: Table) -> dict[str, Table]:
+    """Return each reader's rows that have a score. Names that differ only in case or spacing are one reader."""
+    score_columns = [cells for column, cells in table.columns.items() if SCORE_COLUMN.fullmatch(column)]
+    has_score = [any(cell.lower() not in MISSING_TOKENS for cell in row) for row in zip(*score_columns, strict=True)]
+    if not any(has_score):
+        raise InputError(
+            f"{table.path}: no scores for the models' labels. It needs a column `score`, X_score for each label X, "
+            "or columns named as FILE:COLUMN,COLUMN. If no file has a column X_score, name the labels with --labels"
+        )
+    table = table.filter_rows(has_score)
+    if "reader" not in table:
+        return {"": table}
+    names = [" ".join(unicodedata.normalize("NFKC", cell).split()) for cell in table.read_ids("reader")]
+    keys = ["".join(char for char in name.casefold() if char.isprintable() and char != " ") for name in names]
+    return {names[keys.index(key)]: table.filter_rows([other == key for other in keys]) for key in dict.fromkeys(keys)}

@@ -1,169 +1,140 @@
-"""Link predictions files to the runs and the manifest that --origin names, and verify each link."""
+"""Find each model's training patients, from the column `leakage` and from --origin, and exclude their scans."""
 
 import filecmp
 import os
-from collections import defaultdict
-from collections.abc import Mapping, Sequence
-from dataclasses import replace
+from collections import Counter
+from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
 
+from cohort import held_out
 from cohort.manifest import get_task_mask, read_scan_ids, read_split
 from cohort.predictions import PredictionTable, compute_model_id, read_predictions
-from reporting.runs import RunResults, read_runs
-from reporting.study import Study, get_membership_mask
+from reporting.inputs import RunRecord, ScoreSource, read_runs
+from reporting.study import Study, find_rows, get_membership_mask, group_values, take_rows
 from utils.cli import InputError
 from utils.tables import Table, read_table, to_snake_case
 
 MAX_SCORE_DIFFERENCE = 0.02  # between two scorings by one model; bf16 moves a risk by less than 0.01
 
 
-def attach_runs(
-    models: dict[str, list[RunResults]], files: Mapping[str, Sequence[PredictionTable]], directories: Sequence[Path]
-) -> None:
-    """Link each predictions file in `models` to its run; `directories` are in the order of the files."""
-    names = [name for name, runs in models.items() if runs[0].has_external_predictions]
-    if len(directories) != len(names):
-        raise InputError(f"--origin has {len(directories)} runs for {len(names)} predictions files; give one for each")
-    for name, directory in zip(names, directories, strict=True):
+def attach_runs(sources: Sequence[ScoreSource], directories: Sequence[Path]) -> None:
+    """Verify that each of `directories` produced the predictions file at its index, and make it that file's run."""
+    sources = [source for source in sources if source.runs and source.runs[0].is_external]
+    if len(directories) != len(sources):
+        raise InputError(f"--origin has {len(directories)} runs for {len(sources)} files; give one for each")
+    for (_, runs, [file]), directory in zip(sources, directories, strict=True):
         run, *_ = read_runs(directory.resolve())
-        if run.sweep_config.get("nested") or not run.validation_directories:
+        if run.sweep_config.get("nested") or not (run.directory and run.validation_files):
             raise InputError(f"--origin {directory}: expected a finished run, or a sweep without --nested")
-        [file] = files[name]
-        cells = set(file.table["model_id"]) if "model_id" in file.table else set()
-        model_ids = {model_id for cell in cells for model_id in cell.split("+") if model_id}
-        if mismatch := _compare_model_ids(run, model_ids) if model_ids else _compare_predictions(run, file):
-            raise InputError(
-                f"--origin {directory} did not produce {file.table.path}: {mismatch}; name the run that did"
-            )
-        run = replace(run, predictions_path=file.table.path, has_external_predictions=True)
-        models[name] = [replace(run, verified_model_count=len(model_ids))]
+        model_ids = set("+".join(file.table["model_id"]).split("+")) - {""} if "model_id" in file.table else set()
+        model_files = {run.directory / "model.pt", *(path.with_name("model.pt") for path in run.validation_files)}
+        prefix = f"--origin {directory} did not produce {file.table.path}"
+        if unmatched := model_ids - {compute_model_id(path) for path in model_files if path.exists()}:
+            raise InputError(f"{prefix}: it has no model.pt with model_id {min(unmatched)}; name the run that did")
+        if not model_ids and (mismatch := _compare_predictions(run, file)):
+            raise InputError(f"{prefix}: {mismatch}; name the run that did")
+        runs[0] = run._replace(is_external=True, verified_model_count=len(model_ids))
 
 
-def _compare_model_ids(run: RunResults, model_ids: set[str]) -> str | None:
-    """Describe the mismatch, if an id is not that of the run's model.pt or of a fold's."""
-    unmatched = set(model_ids)
-    for directory in [run.directory, *run.validation_directories]:
-        if unmatched and directory and (directory / "model.pt").exists():
-            unmatched.discard(compute_model_id(directory / "model.pt"))
-    return f"it has no model.pt with model_id {min(unmatched)}" if unmatched else None
-
-
-def _compare_predictions(run: RunResults, file: PredictionTable) -> str | None:
+def _compare_predictions(run: RunRecord, file: PredictionTable) -> str | None:
     """Describe the mismatch, if `file` has a label that the run lacks, or other scores for the run's held-out scans."""
     run_files = _read_held_out_predictions(run)
     run_labels = {to_snake_case(label) for run_file in run_files for label in run_file.labels}
     if unknown := [label for label in file.labels if to_snake_case(label) not in run_labels]:
         return f"it does not predict {unknown[0]}"
-    if run.sweep_config:  # `file` may be the mean of the folds' models, whose scores differ from the final model's
-        return None
-    for run_file in run_files:
-        rows, run_rows = _match_scans(file.scans, run_file.scans)
-        differences, is_same_cohort = [], len(rows) >= 10
-        for label in file.labels:
-            y, run_y = file.read_ground_truth(label), run_file.read_ground_truth(label)
-            scores, run_scores = file.read_scores(label), run_file.read_scores(label)
-            if y is not None and run_y is not None and scores is not None and run_scores is not None:
-                is_same_cohort &= not np.any(np.abs(y[rows] - run_y[run_rows]) == 1)  # another site may reuse the ids
-                if np.any(y[rows] == 1):
-                    differences.append(np.median(np.abs(scores[rows] - run_scores[run_rows])))
+    for run_file in [] if run.sweep_config else run_files:  # `file` may be the mean of a sweep's folds
+        rows = find_rows(run_file.table, file.scans)
+        is_same_cohort = (rows >= 0).sum() >= 10
+        differences = []
+        for label in [label for label in file.labels if label in file.table and label in run_file.table]:
+            y = file.table.read_flags(label)
+            run_y = take_rows(run_file.table.read_flags(label), rows)
+            is_same_cohort &= not np.any(np.abs(y - run_y) == 1)  # another site may reuse the scan ids
+            if np.any(y[rows >= 0] == 1):
+                errors = file.read_scores(label) - take_rows(run_file.read_scores(label), rows)
+                differences.append(np.nanmedian(np.abs(errors)))
         if is_same_cohort and max(differences, default=0) > MAX_SCORE_DIFFERENCE:
             return f"its {run_file.table.path.name} has other scores for the same scans"
     return None
 
 
-def _read_held_out_predictions(run: RunResults) -> list[PredictionTable]:
+def _read_held_out_predictions(run: RunRecord) -> list[PredictionTable]:
     """Read the run's val.csv, or those of its sweep's folds, and its test.csv."""
-    paths = [directory / "val.csv" for directory in run.validation_directories]
-    paths += run.directory.glob("test.csv") if run.directory else []
-    return [read_predictions(path) for path in paths]
+    test_files = run.directory.glob("test.csv") if run.directory else ()
+    return [read_predictions(path) for path in [*run.validation_files, *test_files]]
 
 
-def _match_scans(a: Sequence[str], b: Sequence[str]) -> tuple[list[int], list[int]]:
-    """Return the indices in `a` and in `b` of the scan ids that both have."""
-    b_indices = {scan: index for index, scan in enumerate(b)}
-    a_indices = [index for index, scan in enumerate(a) if scan in b_indices]
-    return a_indices, [b_indices[a[index]] for index in a_indices]
-
-
-def find_training_patients(manifest: Table, run: RunResults, task: str) -> set[str]:
-    """Verify that the run was trained on `manifest`, and return the ids of its training patients."""
-    labels = dict.fromkeys(label for file in _read_held_out_predictions(run) for label in file.labels)
-    known = [~np.isnan(manifest.read_flags(label, uncertain=np.nan)) for label in labels if label in manifest]
-    train = get_training_mask(manifest, run, task) & np.any(known, 0)
-    _check_training_count(manifest, run, int(train.sum()))
-    return set(np.array(manifest["patient_id"], object)[train])
-
-
-def get_training_mask(manifest: Table, run: RunResults, task: str) -> np.ndarray:
+def get_training_mask(manifest: Table, run: RunRecord, task: str) -> np.ndarray:
     """Return the mask of the rows that the run was trained on or, for a file without a run, could have been."""
-    held_out: set[str] = set()
+    held_out_patients: set[str] = set()
     for file in _read_held_out_predictions(run):
-        _check_scans(manifest, file)
-        # A sweep's final model also trains on the validation patients.
-        if file.table.path.name == "test.csv" or not run.sweep_config:
-            held_out.update(file.patients or [])
-    train = get_task_mask(manifest, task) & ~get_membership_mask(manifest["patient_id"], held_out)
+        if mismatch := _compare_scans(manifest, file):
+            hint = "pass the manifest that it was trained on, or see --origin"
+            raise InputError(f"{file.table.path} is not from a run on {manifest.path}, {mismatch}; {hint}")
+        if file.table.path.name == "test.csv" or not run.sweep_config:  # a sweep's final model trains on all folds
+            held_out_patients.update(file.patients or [])
+    train = get_task_mask(manifest, task) & ~get_membership_mask(manifest["patient_id"], held_out_patients)
     has_outer_fold = run.sweep_config.get("nested") or run.config.get("outer_fold") is not None
     return train if has_outer_fold else train & (read_split(manifest) != "test")  # outer folds ignore the split
 
 
-def _check_scans(manifest: Table, file: PredictionTable) -> None:
-    """Raise unless `manifest` has every scan of a run's val.csv or test.csv, with the same patient and labels."""
-    rows, manifest_rows = _match_scans(file.scans, read_scan_ids(manifest))
-    prefix = f"{file.table.path.parent} was not trained on {manifest.path}"
-    hint = "pass the manifest that it was trained on, or see --origin"
-    if len(rows) < len(file.scans):
-        raise InputError(f"{prefix}, which lacks {len(file.scans) - len(rows):,} scans of {file.table.path}; {hint}")
-    patients = manifest["patient_id"]
-    if file.patients and file.patients != [patients[row] for row in manifest_rows]:
-        raise InputError(f"{prefix}, whose patient_id differs from {file.table.path}; {hint}")
-    for label in file.labels:
-        y = file.read_ground_truth(label)
-        if y is not None and label in manifest:
-            differs = ~np.isnan(y) & (y != manifest.read_flags(label, uncertain=np.nan)[manifest_rows])
-            if differs.any():
-                raise InputError(f"{prefix}, whose {label} differs from {file.table.path}; {hint}")
+def _compare_scans(manifest: Table, file: PredictionTable) -> str | None:
+    """Describe the mismatch, unless `manifest` has every scan of `file`, with the same patient and labels."""
+    rows = find_rows(manifest, file.scans)
+    if (rows < 0).any():
+        return f"which lacks {(rows < 0).sum():,} scans"
+    if file.patients and file.patients != np.array(manifest["patient_id"], object)[rows].tolist():
+        return "whose patient_id differs"
+    for label in [label for label in file.labels if label in file.table and label in manifest]:
+        y = file.table.read_flags(label)
+        if np.any(~np.isnan(y) & (y != manifest.read_flags(label, uncertain=np.nan)[rows])):
+            return f"whose {label} differs"
+    return None
 
 
-def _check_training_count(manifest: Table, run: RunResults, count: int) -> None:
-    """Raise unless `count` exceeds the run's training scans by at most those that it skipped or excluded."""
+def _find_training_patients(manifest: Table, run: RunRecord, task: str) -> set[str]:
+    """Verify that the run was trained on `manifest`, and return the ids of its training patients."""
+    labels = {label for file in _read_held_out_predictions(run) for label in file.labels if label in manifest}
+    known = [~np.isnan(manifest.read_flags(label, uncertain=np.nan)) for label in labels]
+    train = get_training_mask(manifest, run, task) & np.any(known, 0)
     recorded = run.summary.get("scans", {}).get("train")
-    if recorded is None or run.directory is None:
-        return
-    if run.config.get("outer_column"):  # it also excludes patients whose only scans at its site are outside the task
-        return
-    skipped_count = sum(len(read_table(path, ["problem"])) for path in run.directory.glob("skipped.csv"))
-    excluded_count = sum(run.summary.get("left_out", {}).values())
-    excluded_count += sum(run.summary.get("exclusions", {}).get("train", {}).values())
-    if not recorded <= count <= recorded + skipped_count + excluded_count:
-        raise InputError(
-            f"{run.directory} was not trained on {manifest.path}, which has {count:,} training scans, not "
-            f"{recorded:,}; give --origin the manifest that it was trained on"
-        )
+    # --outer-column also excludes patients whose only scans at its site are outside the task, and does not count them.
+    if run.directory and recorded is not None and not run.config.get("outer_column"):
+        omitted = sum(len(read_table(path, ["problem"])) for path in run.directory.glob("skipped.csv"))
+        omitted += sum(run.summary.get("left_out", {}).values())
+        omitted += sum(run.summary.get("exclusions", {}).get("train", {}).values())
+        if not recorded <= train.sum() <= recorded + omitted:
+            raise InputError(
+                f"{run.directory} was not trained on {manifest.path}, which has {train.sum():,} training scans, not "
+                f"{recorded:,}; give --origin the manifest that it was trained on"
+            )
+    return set(np.array(manifest["patient_id"], object)[train])
 
 
-def link_patients_by_image(study: Study, origin: Table) -> set[tuple[int, str]]:
+def read_trained_ids(run: RunRecord) -> set[str]:
+    """Return the training patients that a run of --origin recorded. predict.py may not have had that file."""
+    if not (run.is_external and run.directory and (run.directory / "training_patients.csv").exists()):
+        return set()
+    table = read_table(run.directory / "training_patients.csv", ["patient_id", "status"])
+    return set(table.filter_rows([status != held_out.DECLARED for status in table["status"]])["patient_id"])
+
+
+def _link_patients(study: Study, origin: Table) -> set[tuple[int, str]]:
     """Return the pairs of a patient index of `study` and a patient id of `origin` that have an identical image file."""
     manifest = study.manifest
     if manifest is None or "path" not in manifest or "path" not in origin:
         return set()
-    origin_images = defaultdict(list)
-    for path, origin_patient in zip(origin.read_paths(), origin["patient_id"], strict=True):
-        origin_images[_read_file_key(origin, path)].append((path, origin_patient))
-    manifest_patients = manifest["patient_id"] if "patient_id" in manifest else read_scan_ids(manifest)
-    scored = [
-        (row, patient) for row, patient in zip(study.manifest_rows, study.patient_indices, strict=True) if row >= 0
-    ]
-    patient_indices = {manifest_patients[row]: patient for row, patient in scored}
+    images = zip(origin.read_paths(), origin["patient_id"], strict=True)
+    origin_images = group_values((_read_file_key(origin, path), (path, patient)) for path, patient in images)
+    patients = manifest["patient_id"] if "patient_id" in manifest else read_scan_ids(manifest)
+    indices = {patients[row]: study.patient_indices[scan] for scan, row in enumerate(study.manifest_rows) if row >= 0}
     links = set()
-    for path, patient in zip(manifest.read_paths(), manifest_patients, strict=True):
-        for other, origin_patient in (
-            origin_images[_read_file_key(manifest, path)] if patient in patient_indices else ()
-        ):
+    for path, patient in zip(manifest.read_paths(), patients, strict=True):
+        for other, origin_patient in origin_images[_read_file_key(manifest, path)] if patient in indices else ():
             if path == other or filecmp.cmp(path, other, shallow=False):
-                links.add((patient_indices[patient], origin_patient))
+                links.add((indices[patient], origin_patient))
     return links
 
 
@@ -173,3 +144,67 @@ def _read_file_key(manifest: Table, path: str) -> tuple[object, ...]:
         return manifest.path.resolve(), path
     with open(path, "rb") as file:
         return file.seek(os.path.getsize(path) // 2), hash(file.read(4096))
+
+
+def exclude_leakage(study: Study) -> None:
+    """Exclude each model's scans that are not held out. Reject a model or reader that has none left to evaluate."""
+    if study.origin_manifest is not None:
+        study.origin_links = _link_patients(study, study.origin_manifest)
+    for model, [run, *_] in study.models.items():
+        cells = study.leakage_cells[model]
+        trained = set()
+        if run.is_external and study.origin_manifest is not None:
+            trained = _find_training_patients(study.origin_manifest, run, study.infer_task(model))
+        linked = {patient for patient, origin_patient in study.origin_links if origin_patient in trained}
+        trained |= read_trained_ids(run)
+        status = held_out.classify_leakage(
+            study.patient_indices,
+            is_image_match=(cells == held_out.OVERLAP) | get_membership_mask(study.patient_indices, linked),
+            is_id_match=(cells == held_out.SAME_ID) | get_membership_mask(study.patient_ids, trained),
+            is_unchecked=cells == held_out.UNCHECKED,
+            is_declared=study.is_declared | (cells == held_out.DECLARED),
+        )
+        status[cells == held_out.OUTSIDE_TASK] = held_out.OUTSIDE_TASK
+        for value, description in held_out.EXCLUSION_DESCRIPTIONS.items():
+            study.exclude_scans(model, status == value, description)
+    study.exclude_unlabelled_scans()
+    for name in study.scores:
+        if not study.get_evaluated_mask(name).any():
+            raise InputError(f"{name}: nothing to evaluate. {_explain_empty_evaluation(study, name)}")
+
+
+def _explain_empty_evaluation(study: Study, model: str) -> str:
+    exclusions = count_excluded_scans(study, model)
+    counts = "".join(f"{count:,} scans are excluded: {reason}. " for reason, count in exclusions.items())
+    if any(held_out.EXCLUSION_DESCRIPTIONS[status] in exclusions for status in (held_out.SAME_ID, held_out.UNCHECKED)):
+        target = "and --data" if study.models[model][0].is_external else "to the training script"
+        return f"{counts}{held_out.DECLARATION_HINT} {target}"
+    return (
+        f"{counts}It needs a column X_score, and held-out scans whose ground truth X is in this or another file under "
+        "the same scan_id. For ground truth from --data, it needs the column leakage, or --disjoint-patients"
+    )
+
+
+def count_excluded_scans(study: Study, model: str) -> Counter[str]:
+    """Return the number of the model's scans that were excluded here or by its runs, by reason."""
+    counts = Counter({reason: int(mask.sum()) for reason, mask in study.exclusions[model].items()})
+    for summary in (run.summary for run in study.models.get(model, ()) if not run.is_external):
+        older_counts = {held_out.OVERLAP: summary.get("left_out", {}).get("test", 0)}
+        for status, count in summary.get("exclusions", {"test": older_counts}).get("test", {}).items():
+            counts[held_out.EXCLUSION_DESCRIPTIONS[status]] += count
+    return +counts
+
+
+def has_declaration(study: Study, model: str) -> bool:
+    """Return whether the user declared the patients of a predictions file disjoint, here or to predict.py."""
+    is_declared = study.is_declared or held_out.DECLARED in study.leakage_cells[model]
+    return study.models[model][0].is_external and is_declared
+
+
+def get_unscored_mask(study: Study, scored: np.ndarray, patient_ids: Sequence[str], is_declared: bool) -> np.ndarray:
+    """Return which `patient_ids` of the training site have no scan in `scored`, so a fit or threshold may use them."""
+    scored_patients = set(study.patient_indices[scored])
+    linked = {origin_patient for patient, origin_patient in study.origin_links if patient in scored_patients}
+    is_image_match = get_membership_mask(patient_ids, linked)
+    is_id_match = get_membership_mask(patient_ids, set(study.patient_ids[scored]))
+    return held_out.is_held_out(held_out.classify_leakage(patient_ids, is_image_match, is_id_match, False, is_declared))

@@ -17,8 +17,8 @@ def test_predictions_format_and_round_trip(tmp_path):
     ]
     risks = read_predictions(file)
     assert (risks.scans, risks.patients, risks.labels) == (["=a", "007"], ["p", "q"], ["icu_24h", "Custom"])
-    assert risks.read_scores("icu_24h").tolist() == [0.25, 1 / 3] and risks.read_ground_truth("icu_24h") is None
-    np.testing.assert_array_equal(risks.read_ground_truth("Custom"), [1, np.nan])
+    assert risks.read_scores("icu_24h").tolist() == [0.25, 1 / 3] and "icu_24h" not in risks.table
+    np.testing.assert_array_equal(risks.table.read_flags("Custom"), [1, np.nan])
 
 
 def test_provenance_columns_come_last(tmp_path):

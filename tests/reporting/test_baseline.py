@@ -14,7 +14,7 @@ from report_checks import (
     run_evaluate,
 )
 
-from reporting import baseline
+from reporting import fits
 from utils.tables import read_table
 
 
@@ -83,7 +83,7 @@ def test_earlier_scan_count_is_frontal_and_strictly_earlier(tmp_path):
     rows = [dict(path=i, patient_id=patient, hours=hours, view=view) for i, (patient, hours, view) in enumerate(scans)]
     for dropped, expected in ((None, "2002010"), ("hours", "0000000")):
         file = write_rows(tmp_path / "m.csv", [{key: row[key] for key in row if key != dropped} for row in rows])
-        table = baseline._add_earlier_scan_counts(read_table(file, []), ["earlier_films"])
+        table = fits._add_earlier_scan_counts(read_table(file, []), ["earlier_films"])
         assert table["earlier_films"] == list(expected)
 
 
@@ -108,5 +108,5 @@ def test_earlier_scan_count_is_not_quadratic(tmp_path):
     rows = [dict(path=i, patient_id="a", hours=20_000 - i) for i in range(20_000)]
     manifest = read_table(write_rows(tmp_path / "m.csv", rows), [])
     start = time.process_time()
-    counts = baseline._add_earlier_scan_counts(manifest, ["earlier_films"])["earlier_films"]
+    counts = fits._add_earlier_scan_counts(manifest, ["earlier_films"])["earlier_films"]
     assert time.process_time() - start < 2 and counts == [str(19_999 - i) for i in range(20_000)]
