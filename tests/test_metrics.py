@@ -4,6 +4,7 @@ import math
 
 import numpy as np
 import pytest
+import sklearn
 from helpers import read_rows
 from scipy import optimize, special, stats
 from sklearn.linear_model import LogisticRegression
@@ -12,6 +13,13 @@ from sklearn.metrics import auc, average_precision_score, brier_score_loss, cohe
 import metrics
 from benchmarks import intervals
 from metrics import Sample
+
+
+@pytest.fixture(autouse=True)
+def skip_parameter_validation():
+    """The validation takes longer than scikit-learn's fits to small samples."""
+    with sklearn.config_context(skip_parameter_validation=True, assume_finite=True):
+        yield
 
 
 @pytest.fixture

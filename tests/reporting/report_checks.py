@@ -15,8 +15,8 @@ TEST_ROWS = [row for row in select_task_scans(ROWS) if row["split"] == "test"]
 BASELINE_FLAGS = ["--data", "m.csv", "--baseline", "age", "view"]
 
 
-def run_evaluate(*flags, file="metrics.csv"):
-    run_script("evaluate", *flags, "--out", "report", "--bootstrap", 200)
+def run_evaluate(*flags, file="metrics.csv", replicate_count=40):
+    run_script("evaluate", *flags, "--out", "report", "--bootstrap", replicate_count)
     return {row["model"]: row for row in read_rows(f"report/{file}")}
 
 

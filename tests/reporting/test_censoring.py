@@ -107,7 +107,7 @@ def test_mean_has_an_interval_where_labels_are_known_for_different_patients():
     rng, y = np.random.default_rng(0), np.arange(400) % 2
     scores = y + rng.normal(size=400)
     write_scores("a.csv", y, scores, other=["", *y[1:]], other_score=scores)
-    run_evaluate("a.csv", "--mean")
+    run_evaluate("a.csv", "--mean", replicate_count=200)
     first, _, mean = read_rows("report/metrics.csv")
     for limit in ("low", "high"):
         assert float(mean[limit]) == pytest.approx(float(first[limit]), abs=0.003)

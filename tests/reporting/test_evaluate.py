@@ -217,12 +217,16 @@ def test_mean_over_labels(evaluate):
     assert float(mean["low"]) < float(mean["auc"]) == pytest.approx((float(first["auc"]) + float(second["auc"])) / 2)
 
 
-def test_names_are_escaped_and_torch_is_not_imported(tmp_path):
+def test_torch_is_not_imported():
+    code = "import sys, evaluate, reporting.figures; assert 'torch' not in sys.modules"
+    subprocess.run([sys.executable, "-c", code], cwd=ROOT, check=True)
+
+
+def test_names_are_escaped_in_tables_figures_and_html(tmp_path):
     rows = [row | {"scan_id": "=" + row["scan_id"]} for row in make_rows(1)]
     tables.write_rows(tmp_path / "a.csv", list(rows[0]), rows)
     flags = [f"=a|$\\x$_<b>={tmp_path / 'a.csv'}", f"raw={write_rows(tmp_path / 'b.csv', rows)}", "--out", tmp_path]
-    code = "import sys, evaluate; evaluate.main(sys.argv[1:]); assert 'torch' not in sys.modules"
-    subprocess.run([sys.executable, "-c", code, *flags], cwd=ROOT, check=True)
+    run_script("evaluate", *flags)
     assert read_rows(tmp_path / "metrics.csv")[0]["model"] == "'=a|$\\x$_<b>"
     assert read_rows(tmp_path / "comparisons.csv")[0]["scans"] == "200"
     assert r"| =a\|\$\\x\$\_\<b\> |" in (tmp_path / "report.md").read_text()

@@ -2,22 +2,7 @@ import mock_runs
 import numpy as np
 import pytest
 from helpers import read_rows, write_rows
-from matplotlib.figure import Figure
-from PIL import Image
 from report_checks import ROWS, read_report, run_evaluate, write_scores
-
-
-@pytest.fixture
-def drawn(monkeypatch):
-    """Collect the figures by name, and write small files in their place."""
-    figures = {}
-
-    def save_figure(figure, path, **_):
-        figures[path.stem] = figure
-        Image.new("L", (8, 8)).save(path, "png")
-
-    monkeypatch.setattr(Figure, "savefig", save_figure)
-    return figures
 
 
 def test_event_count_figure_has_the_manifests_counts(tmp_path, drawn):

@@ -26,7 +26,7 @@ CSV_HEADERS = {
 FIGURE_NAMES = ["forest", "event_counts", "roc", "calibration", "decision_curve", "risk_by_outcome", "training"]
 
 
-def test_file_names_figure_names_and_csv_columns_are_stable(tmp_path):
+def test_file_names_figure_names_and_csv_columns_are_stable(tmp_path, drawn):
     rows = mock_runs.make_cohort(300)
     run = mock_runs.write_split_run(tmp_path / "run", rows)
     flags = ["--data", write_rows(tmp_path / "m.csv", rows), "--baseline", "age", "--sensitivity", 0.9, "--by", "sex"]

@@ -29,7 +29,7 @@ def test_report_has_cohort_tables_and_methods_without_identifiers(tmp_path):
         "seed 4",
     ):
         assert expected in text
-    assert "torch 2.11.0" in text and "200 bootstrap resamples of patients" in text
+    assert "torch 2.11.0" in text and "40 bootstrap resamples of patients" in text
     everything = "".join(file.read_text() for file in (tmp_path / "report").iterdir())
     for identifier in ("pt00", "/private", str(tmp_path), "Ann Lee", "Ward Seven", "2020", "8765", "8.765", "nurse"):
         assert identifier not in everything

@@ -42,7 +42,7 @@ def test_one_large_site_does_not_dominate_the_summary_or_a_comparison(tmp_path):
     write_scores("other.csv", y.astype(int), 0.358 * y + rng.normal(size=3200))
     for site in range(5):
         write_rows(sweep / f"outer-{site}/best/test.csv", np.array(read_rows("all.csv"))[sites == site])
-    run_evaluate("sites", "other.csv", "--mean")
+    run_evaluate("sites", "other.csv", "--mean", replicate_count=200)
     row, mean, other, _ = read_rows("report/metrics.csv")
     assert float(other["auc"]) == pytest.approx(roc_auc_score(y, get_column(read_rows("other.csv"), "any_ever_score")))
     assert other["sites"] == "" and "not predictions for a new site" in read_report()
