@@ -23,6 +23,12 @@ PREVALENCE = 0.15
 SEPARATION = 2**0.5 * NormalDist().inv_cdf(TRUE_AUC)  # the difference between the class means, in standard deviations
 FEATURE_COUNT = 20
 TIME_SOURCES = {"exact times": True, "windows only": False}
+SITE_SIZES = {
+    "2,000 and 4 of 300": [2000] + [300] * 4,
+    "3 of 300": [300] * 3,
+    "8 of 60": [60] * 8,
+    "20 of 17": [17] * 20,
+}
 Trial = Callable[[np.random.Generator], Mapping[str, bool]]
 
 
@@ -93,10 +99,7 @@ def run_nested_trial(rng: np.random.Generator, patients: int, separation: float)
     scores, true_auc = cross_validate(rng, y, folds, separation)
     other_scores, _ = cross_validate(rng, y, folds, separation)
     se_factor = metrics.compute_cv_se_factor(5)
-    a, b = (
-        Sample(y, scores, folds=folds, se_factor=se_factor),
-        Sample(y, other_scores, folds=folds, se_factor=se_factor),
-    )
+    a, b = (Sample(y, values, folds=folds, se_factor=se_factor) for values in (scores, other_scores))
     uncorrected = metrics.bootstrap_auc(Sample(y, scores, folds=folds)).defined
     is_covered = contains_value(np.percentile(uncorrected, [2.5, 97.5]).tolist(), true_auc)
     return check_auc_inference(a, b, true_auc) | {"AUC covered, uncorrected": is_covered}
@@ -209,7 +212,7 @@ DESIGNS: dict[str, dict[str, Trial]] = {
     },
     "sites": {
         f"{name}, SD {logit_std}": partial(run_sites_trial, sizes=sizes, logit_std=logit_std)
-        for name, sizes in (("2,000 and 4 of 300", [2000] + [300] * 4), ("3 of 300", [300] * 3), ("8 of 60", [60] * 8))
+        for name, sizes in SITE_SIZES.items()
         for logit_std in (0, 0.5)
     },
 }
