@@ -7,7 +7,6 @@ torchrun --nproc-per-node 8 finetune_single.py --data mimic.csv --task findings 
 import argparse
 import math
 from collections.abc import Sequence
-from typing import cast
 
 import numpy as np
 import torch
@@ -17,12 +16,11 @@ from torch.nn.parallel import DistributedDataParallel
 
 import augment
 from baselines import gmic
-from imaging.cache import ImageReader, get_cache_side
+from imaging.cache import get_cache_side
 from inference.features import FeatureCache
 from models import SingleImageModel
 from pretrained.sources import Pretrained, compute_encoder_digest
-from training import acceleration, calibration, classifier, config, distributed, optim, regression
-from training.dataset import load_labelled_dataset
+from training import acceleration, classifier, config, distributed, optim, regression
 from training.run import TrainingRun
 from training.run_directory import open_run_directory
 from training.validation import Evaluator
@@ -51,13 +49,11 @@ def parse_args(argv: Sequence[str] | None) -> argparse.Namespace:
     return parser.parse_args(argv)
 
 
-def resolve_flags(args: argparse.Namespace, pretrained: Pretrained) -> config.Flags:
+def select_flags(args: argparse.Namespace, pretrained: Pretrained) -> config.Flags:
     encoder = pretrained.encoder
     defaults = DEFAULTS.get(args.mode, DEFAULTS["cl"])
     if config.is_gmic(args, encoder) and args.mode != "calibrate":
-        defaults = gmic.DEFAULTS | {
-            "image_size": encoder.input_size if encoder.arch_name == "gmic" else gmic.IMAGE_SIZE
-        }
+        defaults = gmic.select_defaults(encoder, args.task)
         if args.mode == "cl" or args.compile or args.keep_epoch == 0 or (args.image_size or 0) % gmic.STRIDE:
             raise InputError(gmic.REQUIREMENTS)
     elif args.task == "findings" and args.mode == "ft":
@@ -78,19 +74,14 @@ def main(argv: Sequence[str] | None = None, preloaded: Pretrained | None = None)
         distributed.init_control_group()
     rank, world_size = distributed.get_rank(), distributed.get_world_size()
     pretrained = config.load_init(args, preloaded)
-    flags = resolve_flags(args, pretrained)
+    flags = select_flags(args, pretrained)
+    is_paper = flags.recipe == "paper"
 
     # The task's scans.
     encoder = pretrained.encoder
     is_gmic = config.is_gmic(args, encoder) and flags.mode != "calibrate"
     side = max(flags.image_size, gmic.MIN_CACHE_SIDE) if is_gmic else get_cache_side(encoder)
-    is_paper = flags.recipe == "paper"
-    is_calibration = flags.mode == "calibrate"
-    reader = ImageReader(flags.cache, side, flags.workers, flags.skip_unreadable)
-    scans = config.read_scans(flags, pretrained.model)
-    dataset = load_labelled_dataset(
-        scans, reader, pretrained.record, flags.disjoint_patients, is_calibration, not is_paper
-    )
+    dataset = config.load_dataset(flags, pretrained, side)
     train = dataset.scans.select_rows(dataset.train_rows)
     step_count = math.ceil(len(dataset.train_rows) / flags.batch_size)
 
@@ -100,8 +91,8 @@ def main(argv: Sequence[str] | None = None, preloaded: Pretrained | None = None)
         encoder = gmic.convert_encoder(encoder, len(train.labels), has_same_labels, flags.image_size, side)
         pretrained = pretrained._replace(digest=compute_encoder_digest(encoder))
     model = SingleImageModel(encoder, train.labels, flags.head, train.clinical.shape[1])
-    if is_calibration:
-        model = cast(SingleImageModel, pretrained.model)
+    if is_calibration := flags.mode == "calibrate":
+        model = pretrained.model  # type: ignore[assignment]
     model.to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
     is_frozen = flags.mode in ("cl", "calibrate")
     if not is_frozen and distributed.needs_sync_batchnorm(model, flags.batch_size, device, flags.compile):
@@ -119,7 +110,7 @@ def main(argv: Sequence[str] | None = None, preloaded: Pretrained | None = None)
     with open_run_directory(run_config, dataset.record, dataset.tables), run:
         # The fits that take no gradient step.
         if is_calibration:
-            start = calibration.fit_calibration(evaluator)
+            start = regression.fit_calibration(evaluator)
         else:
             start = classifier.initialize_classifier(model, train, flags.initialization, pretrained.model, not is_paper)
         if not is_calibration and not run.resume(dataset.is_label_kept):

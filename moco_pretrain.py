@@ -6,7 +6,6 @@ torchrun --nproc-per-node 8 moco_pretrain.py --recipe paper --data mimic.csv che
 
 import argparse
 from collections.abc import Sequence
-from functools import partial
 from pathlib import Path
 from typing import cast
 
@@ -134,11 +133,9 @@ def main(argv: Sequence[str] | None = None) -> None:
             epoch = run.epoch + 1
             metrics: dict[str, float | None] = {"top1": run.mean_accuracy, "chance": 1 / (1 + flags.queue_size)}
             if epoch >= min(probe.FIRST_COLLAPSE_CHECK, flags.epochs):
-                distributed.run_on_rank_zero(
-                    partial(probe.check_collapse, model.encoder_q, images, epoch * len(images))
-                )
+                distributed.run_on_rank_zero(probe.check_collapse, model.encoder_q, images, epoch * len(images))
             if linear_probe and (epoch % flags.probe_every == 0 or epoch == flags.epochs):
-                metrics["probe_auc"] = distributed.run_on_rank_zero(partial(linear_probe.compute_auc, encoder))
+                metrics["probe_auc"] = distributed.run_on_rank_zero(linear_probe.compute_auc, encoder)
             run.end_epoch(**metrics)
             run.save_checkpoint()
 

@@ -258,7 +258,7 @@ class Standardize(nn.Module):
 # Classifiers: the paper's linear head, and a hazard head
 
 
-def parse_label(label: str) -> tuple[str, float]:
+def split_label(label: str) -> tuple[str, float]:
     """Return the event and its window in hours, such as ("icu", 24). A label without a window has NaN hours."""
     match = re.fullmatch(r"(.+)_(?:(\d+)h|ever)", label.lower())
     return (match[1], float(match[2] or "inf")) if match else (f"[{label}]", math.nan)
@@ -266,7 +266,7 @@ def parse_label(label: str) -> tuple[str, float]:
 
 def build_label_order_masks(labels: Sequence[str]) -> tuple[Tensor, Tensor]:
     """Return two masks [i, j]: j is a shorter window of i's event; j is an event within the window of `any` i."""
-    events, hours = zip(*map(parse_label, labels), strict=True)
+    events, hours = zip(*map(split_label, labels), strict=True)
     same_event = torch.tensor([[i == j for j in events] for i in events])
     adverse = torch.tensor([[i == "any" and j not in ("any", "oxygen") for j in events] for i in events])
     window = torch.tensor(hours)
@@ -591,7 +591,7 @@ def migrate_v2(saved: dict[str, Any]) -> None:
     head = HazardHead(1, saved["labels"])  # it has the order that the names imply
     if saved["options"]["head"] == "linear":
         direction, bias = F.normalize(state["head.linear.weight"]), state["head.linear.bias"]
-        is_paper_label = torch.tensor([parse_label(label)[0] in PAPER_EVENTS for label in saved["labels"]])
+        is_paper_label = torch.tensor([split_label(label)[0] in PAPER_EVENTS for label in saved["labels"]])
         is_descending = (head.is_shorter * (bias[:, None] - bias)).sum(1) @ head.is_same_event.float() < -0.1
         is_opposite = direction @ direction.T < -0.5
         was_sorted = saved["format_version"] == 2

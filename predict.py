@@ -91,10 +91,14 @@ def main(argv: Sequence[str] | None = None) -> None:
     hours = manifest.read_hours(table, args.time_format) if needs_history else None
     lateral_rows = np.flatnonzero(manifest.get_lateral_mask(table))
     skipped_file = (args.out or args.embeddings).with_suffix(".skipped.csv")
-    for output in filter(None, [args.out, args.embeddings, skipped_file]):
+    start_patterns = {
+        args.out: rb"scan_id,[^\n]*_score",
+        args.embeddings: rb"PK.{28}scan_id",
+        skipped_file: rb"problem\s",
+    }
+    for output in filter(None, start_patterns):
         protect_inputs(output, [args.data, *files, *paths])
-    if args.out:
-        scoring.check_replaceable(args.out, "scan_id,.*_score(,.*)?")
+        scoring.check_replaceable(output, start_patterns[output])
     heatmap_names = patients if needs_history else ids["scan_id"]
     if args.heatmaps:
         protected_paths = [args.data, args.out, args.embeddings, *files, *paths]
@@ -107,7 +111,6 @@ def main(argv: Sequence[str] | None = None) -> None:
         reader, encoders, [paths[i] for i in image_rows], with_fingerprints=bool(args.out)
     )
     if problems := [*header_errors, *read_errors.values()]:
-        scoring.check_replaceable(skipped_file, "problem")
         write_table(skipped_file, {"problem": problems})
     unreadable_rows = image_rows[list(read_errors)]
     rows = np.setdiff1d(rows, unreadable_rows)
@@ -124,10 +127,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         scoring.FeatureClassifier(model, image_rows, features[encoders.index(model.encoder)], sequences, values)
         for model, values in zip(ensemble, clinical_values, strict=True)
     ]
-    columns = [[model.labels.index(label) for label in labels] for model in ensemble]
-    risks = np.mean(
-        [classifier.compute_risks(rows)[:, i] for classifier, i in zip(classifiers, columns, strict=True)], 0
-    )
+    risks = np.mean([classifier.compute_risks(rows, labels) for classifier in classifiers], 0)
     if count := (~np.isfinite(risks)).any(1).sum():
         raise InputError(f"{count:,} scans have non-finite risks; the weights of --model are unusable")
 

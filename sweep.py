@@ -33,12 +33,13 @@ from training import config, distributed, run_directory
 from training.run_directory import format_flags
 from utils import cli, devices
 from utils.cli import DivergenceExit, InputError
-from utils.files import OutputDirectory, read_json, read_log, write_json
+from utils.files import OutputDirectory, read_json, write_json
 from utils.tables import read_table, to_snake_case, write_rows
 
 SCRIPTS = {"finetune_single": finetune_single, "train_mip": train_mip}
 SWEEP_OUTPUTS = ("**/*.pt", "**/fold-*/summary.json", "sweep.csv", "folds", "outer-*/sweep.csv", "outer-*/folds")
-INNER_FOLD_FILES = ("checkpoint.pt", "config.json", "log.jsonl", ".lock", *run_directory.RECORD_FILES)  # then deleted
+SKIP_REASON = "the other patients do not include both outcomes"
+INNER_FOLD_FILES = ("checkpoint.pt", "config.json", ".lock", *run_directory.RECORD_FILES)  # then deleted
 
 
 class Setting(NamedTuple):
@@ -97,7 +98,7 @@ def resolve_settings(args: argparse.Namespace, script: ModuleType, shared_argv: 
         script_args = script.parse_args([*argv, "--out", str(args.out)])
         key = repr([script_args.init, script_args.arch, script_args.scaling, script_args.image_size])
         weights[key] = config.load_init(script_args, weights.get(key))
-        flags = script.resolve_flags(script_args, weights[key])
+        flags = script.select_flags(script_args, weights[key])
         is_shared = flags.mode == "cl" and flags.init != "scratch"  # random weights depend on the seed
         argv += ["--cache", str(flags.cache)]
         settings[f"setting-{i:03}"] = Setting(values, argv, flags, weights[key] if is_shared else None)
@@ -106,7 +107,7 @@ def resolve_settings(args: argparse.Namespace, script: ModuleType, shared_argv: 
 
 def list_trainable_folds(flags: config.Flags, folds: Sequence[int]) -> list[int]:
     """Return the validation folds that leave both classes of some label to train on."""
-    scans = config.read_scans(flags._replace(fold="none", clinical=[]), None)
+    scans = config.read_scans(flags._replace(fold="none", clinical=[]))
     splits = {k: np.where(scans.folds == k, "val", scans.split) for k in folds}
     return [k for k, split in splits.items() if scans._replace(split=split).get_trainable_mask().any()]
 
@@ -153,14 +154,6 @@ def run_in_parallel(
             process.wait()
 
 
-def read_result(directory: Path) -> dict[str, Any]:
-    """Return a finished run's validation results and its kept epoch. Format version 1 has only the log."""
-    if summary := read_json(directory / "summary.json"):
-        return summary
-    last_line = read_log(directory)[-1]
-    return last_line | {"kept_epoch": last_line["epoch"]}
-
-
 def rank_settings(out: Path, settings: dict[str, Setting], folds: list[int], label: str | None) -> str:
     """Write and print sweep.csv, and return the best setting's name."""
     aucs, losses = np.full((2, len(settings), len(folds)), np.nan)
@@ -168,9 +161,9 @@ def rank_settings(out: Path, settings: dict[str, Setting], folds: list[int], lab
     if is_diverged.all():
         raise InputError("every setting diverged; try lower learning rates")
     for i, name in itertools.compress(enumerate(settings), ~is_diverged):
-        results = [read_result(out / name / f"fold-{k}") for k in folds]
+        results = [read_json(out / name / f"fold-{k}/summary.json") for k in folds]
         aucs[i] = np.array([result["val_aucs"].get(label) if label else result["val_auc"] for result in results], float)
-        losses[i] = np.array([result.get("val_loss") for result in results], float)
+        losses[i] = np.array([result["val_loss"] for result in results], float)
 
     # A fold without both outcomes, or whose patients one --init was trained on, counts for no setting.
     for scores in (aucs, -losses):
@@ -239,7 +232,7 @@ def run_sweep(
     best = settings[best_name]
     final_flags = {"fold": "none", "device": args.devices[0] if args.devices else None, "out": out / "best"}
     if best.flags.keep_epoch == "best":
-        results = [read_result(out / best_name / f"fold-{k}") for k in folds]
+        results = [read_json(out / best_name / f"fold-{k}/summary.json") for k in folds]
         validated = [result for result in results if result["val_auc"] is not None] or results
         final_flags["keep_epoch"] = statistics.median_high(result["kept_epoch"] for result in validated)
     script.main([*best.argv, *outer_argv, *format_flags(final_flags)], best.preloaded)
@@ -257,12 +250,9 @@ def main(argv: Sequence[str] | None = None) -> None:
     inner_folds = {}
     for outer_fold in range(len(outer_values) or FOLDS) if args.nested else [None]:
         folds = [k for k in range(FOLDS) if args.outer_column or k != outer_fold]
-        inner_folds[outer_fold] = list_trainable_folds(
-            flags._replace(outer_fold=outer_fold, outer_column=args.outer_column), folds
-        )
-    skipped_folds = {
-        k: "the other patients do not include both outcomes" for k, folds in inner_folds.items() if not folds
-    }
+        outer_flags = flags._replace(outer_fold=outer_fold, outer_column=args.outer_column)
+        inner_folds[outer_fold] = list_trainable_folds(outer_flags, folds)
+    skipped_folds = {outer_fold: SKIP_REASON for outer_fold, folds in inner_folds.items() if not folds}
     if len(skipped_folds) == len(inner_folds):
         raise InputError(f"{flags.data}: no fold leaves both a positive and a negative scan to train on")
 
@@ -274,10 +264,10 @@ def main(argv: Sequence[str] | None = None) -> None:
             for marker in args.out.glob("**/setting-*/diverged"):  # from an earlier config
                 marker.unlink()
         elif run_directory.has_other_source(args.out):
-            is_finished = len(list(args.out.glob("**/best/model.pt"))) >= len(inner_folds) - len(skipped_folds)
-            if not is_finished:
-                hint = "Resume it with that code, or choose another --out"
-                raise InputError(f"other code began the sweep in {args.out}, and results are never mixed. {hint}")
+            if len(list(args.out.glob("**/best/model.pt"))) >= len(inner_folds) - len(skipped_folds):
+                return print(f"{args.out} is already finished. {run_directory.OTHER_SOURCE_NOTE}")
+            hint = "Resume it with that code, or choose another --out"
+            raise InputError(f"other code began the sweep in {args.out}, and results are never mixed. {hint}")
         epoch_selection = "median of the folds" if flags.keep_epoch == "best" else "fixed"
         with OutputDirectory(args.out, "sweep").replace_files(delete_stale=False) as staging:
             write_json(staging / "summary.json", {"skipped_folds": skipped_folds, "epoch_selection": epoch_selection})
@@ -286,7 +276,7 @@ def main(argv: Sequence[str] | None = None) -> None:
                 run_sweep(args, script, settings, outer_fold, folds)
             else:
                 name = f"{args.outer_column} {outer_values[outer_fold or 0]}" if outer_values else f"fold {outer_fold}"
-                print(f"Skipping {name}: {skipped_folds[outer_fold]}")
+                print(f"Skipping {name}: {SKIP_REASON}")
 
 
 if __name__ == "__main__":

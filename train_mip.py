@@ -7,7 +7,6 @@ torchrun --nproc-per-node 2 train_mip.py --data manifest.csv --init runs/moco --
 import argparse
 import math
 from collections.abc import Sequence
-from typing import cast
 
 import numpy as np
 import torch
@@ -16,12 +15,11 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 import augment
-from imaging.cache import ImageReader, get_cache_side
+from imaging.cache import get_cache_side
 from inference.features import FeatureCache
 from models import MultiImageModel
 from pretrained.sources import Pretrained
-from training import acceleration, calibration, classifier, config, distributed, optim, regression
-from training.dataset import load_labelled_dataset
+from training import acceleration, classifier, config, distributed, optim, regression
 from training.run import TrainingRun
 from training.run_directory import open_run_directory
 from training.validation import Evaluator
@@ -56,7 +54,7 @@ def parse_args(argv: Sequence[str] | None) -> argparse.Namespace:
     return args
 
 
-def resolve_flags(args: argparse.Namespace, pretrained: Pretrained) -> config.Flags:
+def select_flags(args: argparse.Namespace, pretrained: Pretrained) -> config.Flags:
     name = "paper" if args.recipe == "paper" else "cl" if args.mode == "cl" else "ft"
     has_no_stopping_rule = args.fold == "none" and args.keep_epoch in (None, "best")
     defaults = SHARED_DEFAULTS | DEFAULTS[name] | ({"epochs": 2} if name == "cl" and has_no_stopping_rule else {})
@@ -72,17 +70,12 @@ def main(argv: Sequence[str] | None = None, preloaded: Pretrained | None = None)
         distributed.init_control_group()
     rank, world_size = distributed.get_rank(), distributed.get_world_size()
     pretrained = config.load_init(args, preloaded)
-    flags = resolve_flags(args, pretrained)
+    flags = select_flags(args, pretrained)
+    is_paper = flags.recipe == "paper"
 
     # The cohort's sequences.
     encoder = pretrained.encoder
-    is_paper = flags.recipe == "paper"
-    is_calibration = flags.mode == "calibrate"
-    reader = ImageReader(flags.cache, get_cache_side(encoder), flags.workers, flags.skip_unreadable)
-    scans = config.read_scans(flags, pretrained.model)
-    dataset = load_labelled_dataset(
-        scans, reader, pretrained.record, flags.disjoint_patients, is_calibration, not is_paper
-    )
+    dataset = config.load_dataset(flags, pretrained, get_cache_side(encoder))
     train = dataset.scans.select_rows(dataset.train_rows)
     step_count = math.ceil(len(dataset.train_rows) / flags.batch_size)
     assert dataset.sequences is not None
@@ -91,8 +84,8 @@ def main(argv: Sequence[str] | None = None, preloaded: Pretrained | None = None)
     options = dict(dim=flags.projection_dim, p_drop=flags.p_drop, pooling=flags.pooling, dropout=flags.dropout)
     options["skip_connection"] = not is_paper or flags.initialization == "regression"  # where a regression is stored
     model = MultiImageModel(encoder, train.labels, flags.head, train.clinical.shape[1], **options)
-    if is_calibration:
-        model = cast(MultiImageModel, pretrained.model)
+    if is_calibration := flags.mode == "calibrate":
+        model = pretrained.model  # type: ignore[assignment]
     model.to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
     is_frozen = flags.mode in ("cl", "calibrate")
     is_synchronized = not is_frozen and distributed.needs_sync_batchnorm(model, flags.batch_size, device, flags.compile)
@@ -116,13 +109,14 @@ def main(argv: Sequence[str] | None = None, preloaded: Pretrained | None = None)
     with open_run_directory(run_config, dataset.record, dataset.tables), run:
         # The fits that take no gradient step.
         if is_calibration:
-            start = calibration.fit_calibration(evaluator)
+            start = regression.fit_calibration(evaluator)
         else:
             start = classifier.initialize_classifier(model, train, flags.initialization, pretrained.model, not is_paper)
         if not is_calibration and not run.resume(dataset.is_label_kept):
             if is_frozen and model.skip and not model.uses_history:
                 h = torch.from_numpy(evaluator.compute_features(dataset.train_rows)).to(device)
-                model.standardize.mean[:], model.standardize.std[:] = regression.compute_feature_statistics(h)
+                mean, std = regression.compute_feature_statistics(h)
+                model.standardize.load_state_dict({"mean": mean, "std": std})
             if flags.initialization == "regression":
                 regression.fit_classifier(evaluator, True, dataset.has_pretraining_overlap(pretrained.record))
             elif start["initialization"] == "zero":  # the base rates under censoring, and any clinical weights

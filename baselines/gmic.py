@@ -18,12 +18,18 @@ FEATURE_WIDTH = 2 * WIDTH
 IMAGE_SIZE = 1024
 STRIDE = 32  # pixels in one cell of a saliency map
 SALIENCY_L1_WEIGHT = 0.164  # on the mean of the maps; the released example's 1e-5 on their sum
-DEFAULTS = dict(epochs=20, lr=1e-4, batch_size=8, schedule="cosine")  # of finetune_single.py, for Table 4
 MIN_CACHE_SIDE = 80  # that fingerprints need
 REQUIREMENTS = (
     "--arch gmic needs an --image-size that is a multiple of 32. It supports neither --compile, nor --mode cl or "
     "--keep-epoch 0, which would keep untrained attention"
 )
+
+
+def select_defaults(encoder: Any, task: str | None) -> dict[str, Any]:
+    """Return the flags of finetune_single.py for Table 4, when it starts from `encoder`."""
+    defaults = dict(epochs=20, lr=1e-4, batch_size=8, schedule="cosine")
+    defaults["image_size"] = encoder.input_size if encoder.arch_name == "gmic" else IMAGE_SIZE
+    return defaults | ({"initialization": "zero"} if task == "findings" else {})
 
 
 def convert_encoder(encoder: Any, label_count: int, keeps_label_layers: bool, image_size: int, cache_side: int) -> Any:

@@ -15,7 +15,7 @@ from sklearn.linear_model import LogisticRegression
 from sklearn.model_selection import StratifiedKFold
 
 import metrics
-from cohort.follow_up import infer_observed_hours
+from cohort.labels import infer_observed_hours
 from metrics import Sample
 
 TRUE_AUC = 0.77

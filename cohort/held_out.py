@@ -16,7 +16,7 @@ UNREADABLE = "unreadable"
 EXCLUSION_DESCRIPTIONS = {
     OVERLAP: "an image of the patient, or a copy of it, was used in supervised training",
     SAME_ID: "a training patient has the same patient_id",
-    UNCHECKED: "the model has no complete record of its training images",
+    UNCHECKED: "the model has no complete record of its training images, or the scan has no patient_id",
     OUTSIDE_TASK: "outside the model's task",
     UNREADABLE: "the image is unreadable",
 }

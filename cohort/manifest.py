@@ -12,8 +12,18 @@ from typing import NamedTuple
 import numpy as np
 
 import metrics
-from cohort import clinical, follow_up, splits, timeline
-from cohort.labels import ADVERSE, CHEXPERT_FINDINGS, NIH_FINDINGS, WINDOWS, is_lateral
+from cohort import clinical, splits, timeline
+from cohort.labels import (
+    ADVERSE,
+    CHEXPERT_FINDINGS,
+    HOURS_SUFFIX,
+    NIH_FINDINGS,
+    WINDOWS,
+    has_exact_times,
+    is_lateral,
+    parse_label,
+    read_observed_hours,
+)
 from utils import times
 from utils.cli import InputError
 from utils.tables import MISSING_ID_TOKENS, Table, encode_ids, read_table, to_snake_case
@@ -52,7 +62,7 @@ class TaskScans(NamedTuple):
     y: np.ndarray
     clinical: np.ndarray
     hours: np.ndarray | None  # NaN for a scan without a time
-    observed_hours: np.ndarray  # [scans, labels], from `follow_up.read_observed_hours`
+    observed_hours: np.ndarray  # [scans, labels], from `read_observed_hours`
     midpoint_labels: list[str]  # the labels whose `observed_hours` are known only by their window
     follow_up: dict[str, np.ndarray]  # from `read_follow_up`
 
@@ -94,7 +104,7 @@ def read_task(
         raise InputError(f"{path}: no column hours, so scans have no order; give prepare.py the time of each scan")
     check_clinical_names(table, clinical_names, labels)
 
-    observed_hours = np.stack([follow_up.read_observed_hours(table, name) for name in labels], 1, dtype=np.float32)
+    observed_hours = np.stack([read_observed_hours(table, name) for name in labels], 1, dtype=np.float32)
     if allow_missing_labels:
         table = table.replace_columns(table.columns | {name: [""] * len(table) for name in labels if name not in table})
     y = read_labels(table, labels, task)
@@ -117,14 +127,14 @@ def read_task(
         clinical=clinical.encode_columns(table, columns),
         hours=table.read_numbers("hours") if history else None,
         observed_hours=observed_hours,
-        midpoint_labels=[label for label in labels if not follow_up.has_exact_times(table, label)],
+        midpoint_labels=[label for label in labels if not has_exact_times(table, label)],
         follow_up=read_follow_up(table, labels),
     )
 
 
 def read_follow_up(table: Table, labels: Sequence[str]) -> dict[str, np.ndarray]:
     """Return the table's EVENT_observed_hours columns for the events of `labels`, which predictions carry too."""
-    names = [parsed[0] + follow_up.HOURS_SUFFIX for parsed in map(follow_up.parse_label, labels) if parsed]
+    names = [parsed[0] + HOURS_SUFFIX for parsed in map(parse_label, labels) if parsed]
     return {name: table.read_numbers(name, {"inf": np.inf}) for name in dict.fromkeys(names) if name in table}
 
 
@@ -301,7 +311,7 @@ def read_labels(table: Table, names: Sequence[str], task: str) -> np.ndarray:
 def check_clinical_names(table: Table, names: Sequence[str], labels: Sequence[str]) -> None:
     """Reject input columns whose names indicate that they leak the outcome."""
     events = _list_events(table)
-    suffixes = ["", follow_up.HOURS_SUFFIX, *(f"_{window}" for window in WINDOWS)]
+    suffixes = ["", HOURS_SUFFIX, *(f"_{window}" for window in WINDOWS)]
     outcomes = [event + suffix for event in events for suffix in suffixes]
     reserved = Table(table.path, {name: [] for name in [*labels, *RESERVED_COLUMNS, *outcomes]})
     stems = "|".join([OUTCOME_PATTERN, *(re.escape(event) for event in events if event not in ("any", "oxygen"))])

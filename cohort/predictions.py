@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from cohort import held_out
-from cohort.follow_up import HOURS_SUFFIX, parse_label
+from cohort.labels import HOURS_SUFFIX, parse_label
 from utils.files import hash_file
 from utils.tables import Table, find_sentinel, read_table, to_snake_case, write_table
 

@@ -1,12 +1,15 @@
 """Decode each image once, and compute each array of it once, in a directory that all epochs, runs and ranks share."""
 
 import hashlib
+import multiprocessing
 import os
 import shutil
+import signal
 import sys
 import zlib
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import suppress
+from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import NamedTuple
 
@@ -16,8 +19,7 @@ from torch import Tensor
 from tqdm import tqdm
 
 import data
-from data import DataError, DecodedImage, decode_image, stored_side
-from imaging.decoding import decode_images
+from data import DataError, DecodedImage, decode_image, is_dicom, stored_side
 from models import Encoder
 from utils.cli import InputError
 from utils.files import hash_file, hold_lock, open_atomic
@@ -79,8 +81,8 @@ class CachedImages:
 
     def _fill_entries(self, paths: dict[str, str], worker_count: int) -> dict[str, str]:
         """Decode and store `paths`, given by file key. Return the error messages of the unreadable ones."""
-        size_mb, free_mb = len(paths) * self.side**2 / 1e6, shutil.disk_usage(self.directory).free / 1e6
-        if size_mb > free_mb:
+        size_mb = len(paths) * self.side**2 / 1e6
+        if size_mb > (free_mb := shutil.disk_usage(self.directory).free / 1e6):
             message = f"the cache needs {size_mb:,.0f} MB, but {free_mb:,.0f} are free; use --cache"
             raise DataError(f"{self.directory}: {message}")
         print(f"Caching {len(paths):,} images ({size_mb:,.1f} MB of patient data) in {self.directory}", file=sys.stderr)
@@ -165,62 +167,99 @@ class ImageReader(NamedTuple):
             print(f"Skipping {len(messages):,} unreadable images")
 
 
+def decode_images(paths: Sequence[str], side: int, worker_count: int) -> Iterator[DecodedImage | str]:
+    """Yield the image or the error message of each file, in order.
+
+    Worker processes take the files round-robin. A damaged file can make a DICOM decoder abort its process;
+    that file is then reported, and a new worker continues from the next. Running out of memory raises MemoryError.
+    """
+    method = multiprocessing.get_start_method(allow_none=True) or multiprocessing.get_all_start_methods()[0]
+    if method != "fork":  # each worker then spends seconds and 300 MB on imports
+        worker_count = min(worker_count, 4, 1 + len(paths) // 250)
+    elif not worker_count and any(os.path.isfile(p) and os.access(p, os.R_OK) and is_dicom(p) for p in paths):
+        worker_count = 1  # a fork costs little, and isolates a decoder that aborts
+    if not worker_count:
+        yield from (_try_read_image(path, side) for path in paths)
+        return
+
+    def start_worker(first_index: int) -> tuple[multiprocessing.Process, Connection]:
+        receiver, sender = multiprocessing.Pipe(duplex=False)
+        arguments = (paths[first_index::worker_count], side, receiver, sender)
+        worker = multiprocessing.Process(target=_run_decode_worker, args=arguments, daemon=True)
+        worker.start()
+        sender.close()
+        return worker, receiver
+
+    pool = [start_worker(i) for i in range(min(worker_count, len(paths)))]
+    try:
+        for i, path in enumerate(paths):
+            worker, receiver = pool[i % worker_count]
+            try:
+                result = receiver.recv()
+            except (EOFError, OSError):  # the worker has died, before or during its message
+                worker.join()
+                if worker.exitcode == -signal.SIGKILL:  # what the kernel's OOM killer sends
+                    raise MemoryError(f"out of memory while decoding {path}: its worker was killed") from None
+                result = f"{path}: damaged; its decoder crashed"
+                pool[i % worker_count] = start_worker(i + worker_count)
+            if isinstance(result, MemoryError):
+                raise result
+            yield result
+    finally:
+        for worker, _ in pool:
+            worker.kill()
+            worker.join()
+
+
+def _run_decode_worker(paths: Sequence[str], side: int, receiver: Connection, sender: Connection) -> None:
+    receiver.close()  # so that `send` fails, and the worker exits, if the parent is killed
+    os.dup2(os.open(os.devnull, os.O_WRONLY), 2)  # C decoders write warnings even for valid files
+    with suppress(BrokenPipeError, KeyboardInterrupt):
+        try:
+            for path in paths:
+                sender.send(_try_read_image(path, side))
+        except MemoryError as error:
+            sender.send(error)
+
+
+def _try_read_image(path: str, side: int) -> DecodedImage | str:
+    try:
+        return decode_image(path, side)
+    except DataError as error:
+        return str(error)
+
+
 def get_or_compute_rows(
     directory: Path, keys: np.ndarray, compute_rows: Callable[[np.ndarray], np.ndarray]
 ) -> np.ndarray:
     """Return a row of values for each key. `compute_rows` gets the positions in `keys` of those not cached."""
-    result = np.empty((0, 0), np.float32)  # for no keys; else the first block gives a row's shape and dtype
-    unique_keys, first_positions, inverse = np.unique(keys, return_index=True, return_inverse=True)
-    for key_indices, values in _iterate_blocks(directory, unique_keys, first_positions, compute_rows):
-        if not len(result):
-            result = np.empty((len(keys), *values.shape[1:]), values.dtype)
-        result[first_positions[key_indices]] = values
-    repeats = np.flatnonzero(first_positions[inverse] != np.arange(len(keys)))
-    result[repeats] = result[first_positions[inverse[repeats]]]
-    return result
+    positions = {key: position for position, key in enumerate(keys.tolist())}
+    rows: dict[bytes, np.ndarray] = {}
+    _read_blocks(directory, positions, rows)
+    if len(rows) < len(positions):
+        directory.mkdir(0o700, parents=True, exist_ok=True)
+        with hold_lock(directory / ".array-cache.lock", should_wait=True):
+            _read_blocks(directory, positions, rows)  # another job may have held the lock
+            missing = np.array([position for key, position in positions.items() if key not in rows])
+            for start in range(0, len(missing), BLOCK_SIZE):
+                block = missing[start : start + BLOCK_SIZE]
+                values = compute_rows(block)
+                with open_atomic(directory / f"{os.urandom(8).hex()}.npz", "wb") as file:
+                    np.savez(file, keys=keys[block], values=values)
+                rows.update(zip(keys[block].tolist(), values, strict=True))
+    return np.array([rows[key] for key in keys.tolist()])
 
 
-def _iterate_blocks(
-    directory: Path, keys: np.ndarray, positions: np.ndarray, compute_rows: Callable[[np.ndarray], np.ndarray]
-) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-    """Yield indices into the sorted `keys`, with their values, until every key has been yielded."""
-    missing = np.ones(len(keys), bool)
-    files = set(directory.glob(BLOCK_PATTERN))
-    yield from _read_blocks(files, keys, missing)
-    if not missing.any():
-        return
-    directory.mkdir(0o700, parents=True, exist_ok=True)
-    with hold_lock(directory / ".array-cache.lock", should_wait=True):
-        yield from _read_blocks(set(directory.glob(BLOCK_PATTERN)) - files, keys, missing)  # from another job
-        missing_indices = np.flatnonzero(missing)
-        missing_indices = missing_indices[positions[missing_indices].argsort()]  # in the caller's order
-        for start in range(0, len(missing_indices), BLOCK_SIZE):
-            key_indices = missing_indices[start : start + BLOCK_SIZE]
-            values = compute_rows(positions[key_indices])
-            with open_atomic(directory / f"{os.urandom(8).hex()}.npz", "wb") as file:
-                np.savez(file, keys=keys[key_indices], values=values)
-            yield key_indices, values
-
-
-def _read_blocks(
-    files: Iterable[Path], keys: np.ndarray, missing: np.ndarray
-) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-    """Yield the rows of these blocks whose keys are `missing`, and clear those keys in `missing`."""
-    for file in sorted(files):
-        if not missing.any():
-            return
+def _read_blocks(directory: Path, keys: Collection[bytes], rows: dict[bytes, np.ndarray]) -> None:
+    """Add to `rows` those of `keys` that the blocks in `directory` hold. A corrupt block is deleted."""
+    for file in sorted(directory.glob(BLOCK_PATTERN)):
         try:
             with open(file, "rb") as stream, np.load(stream) as block:
-                stored = block["keys"]
-                key_indices = np.searchsorted(keys, stored).clip(max=len(keys) - 1)
-                is_requested = (keys[key_indices] == stored) & missing[key_indices]
-                if not is_requested.any():
-                    continue
-                values = block["values"][is_requested]
+                if indices := {
+                    key: i for i, key in enumerate(block["keys"].tolist()) if key in keys and key not in rows
+                }:
+                    rows.update(zip(indices, block["values"][list(indices.values())], strict=True))
         except MemoryError:
             raise
         except Exception:  # a corrupt zip raises many exception types
             file.unlink(missing_ok=True)
-            continue
-        missing[key_indices[is_requested]] = False
-        yield key_indices[is_requested], values

@@ -7,7 +7,6 @@ rotates each term's phase by a known angle. A flip or a quarter turn permutes th
 A crop of one side moves the centre, so a query also has views on grids that undo such crops. Those are never stored.
 """
 
-import hashlib
 import itertools
 import math
 import zlib
@@ -97,17 +96,8 @@ def get_cached_fingerprints(images: CachedImages, query_rows: np.ndarray | None 
 
 
 def match_cached_images(images: CachedImages, rows: np.ndarray, references: np.ndarray) -> np.ndarray:
-    """Return `match_fingerprints` for the images in `rows`. Later runs with these `references` read the results."""
-    if not len(rows) or not len(references):
-        return np.zeros(len(rows), bool)
-
-    def compute_rows(positions: np.ndarray) -> np.ndarray:
-        return match_fingerprints(get_cached_fingerprints(images, rows[positions]), references)
-
-    if len(images) <= SMALL_COHORT_SIZE:  # its many folds would each write files to save milliseconds
-        return compute_rows(np.arange(len(rows)))
-    directory = images.directory / "fingerprints/matches" / hashlib.sha256(references.tobytes()).hexdigest()[:32]
-    return get_or_compute_rows(directory, images.content_hashes[rows], compute_rows)
+    """Return `match_fingerprints` for the images in `rows`."""
+    return match_fingerprints(get_cached_fingerprints(images, rows) if len(references) else rows, references)
 
 
 def sort_unique_fingerprints(fingerprints: np.ndarray) -> np.ndarray:

@@ -30,7 +30,8 @@ FEATURE_SAMPLE_SIZE, MAP_SAMPLE_SIZE = 128, 32  # training images that are encod
 SIDE, CAPTION_HEIGHT, LEGEND_HEIGHT = 384, 36, 48  # pixels
 COLUMN_COUNT, PANELS_PER_FILE = 4, 24
 INDEX_FILE = "index.csv"
-RAISING_COLOUR, LOWERING_COLOUR, MAX_OPACITY = np.array([255, 40, 0]), np.array([0, 110, 255]), 0.6
+RAISING_COLOUR, LOWERING_COLOUR = np.array([255, 40, 0]), np.array([0, 110, 255])
+MAX_OPACITY = 0.6
 
 
 def compute_average_image(
@@ -199,7 +200,8 @@ def draw_sheet(panels: list[Image.Image], limit: float) -> Image.Image:
 def make_file_name(name: str, used_stems: set[str]) -> str:
     """An id is not a safe file name. This keeps its letters, in any script, and avoids `used_stems`."""
     base = re.sub(r"[^\w-]+", "_", name).encode()[-150:].decode(errors="ignore")
-    stem, number = base, 1
+    stem = base
+    number = 1
     while stem.casefold() in used_stems:
         number += 1
         stem = f"{base}.{number}"
@@ -221,11 +223,12 @@ def check_outputs(output_directory: Path, names: Iterable[str], protected_paths:
     """Reject heatmaps for these `names` if they would replace a protected path, or anything but earlier heatmaps."""
     if output_directory.exists() and not output_directory.is_dir():
         raise InputError(f"--heatmaps {output_directory} is a file; choose a directory")
-    protected = {os.path.realpath(path) for path in protected_paths if path}
     file_names = [*plan_files(names), INDEX_FILE]
-    for file in (output_directory / name for name in file_names):
-        if os.path.realpath(file) in protected:
-            raise InputError(f"--heatmaps would replace {file}, which this command uses; choose another directory")
+    files = {os.path.realpath(output_directory / name) for name in file_names}
+    if conflicts := files.intersection(map(os.path.realpath, filter(None, protected_paths))):
+        raise InputError(
+            f"--heatmaps would replace {min(conflicts)}, which this command uses; choose another directory"
+        )
     OutputDirectory(output_directory, "heatmap").check_replaceable(file_names)
 
 

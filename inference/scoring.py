@@ -1,5 +1,6 @@
 """Score scans from their features, and load and check what predict.py scores."""
 
+import codecs
 import os
 import re
 from collections.abc import Iterator, Sequence
@@ -55,9 +56,10 @@ class FeatureClassifier(NamedTuple):
             logits.append(self.model(*inputs))
         return torch.cat(logits).double()
 
-    def compute_risks(self, rows: np.ndarray) -> np.ndarray:
+    def compute_risks(self, rows: np.ndarray, labels: Sequence[str]) -> np.ndarray:
         parts = self.compute_logits(rows).split(4096)  # sorting takes memory quadratic in the label count
-        return torch.cat([self.model.head.compute_risks(part) for part in parts]).cpu().numpy()
+        risks = torch.cat([self.model.head.compute_risks(part) for part in parts]).cpu().numpy()
+        return risks[:, [self.model.labels.index(label) for label in labels]]
 
     def explain_log_odds(self, row: int, label: str, reference: Tensor) -> tuple[Tensor, float]:
         """Return the gradient of the log odds of `label` at `row` with respect to that scan's features.
@@ -195,9 +197,9 @@ def check_leakage(
     return np.array([min(values, key=STATUS_PRIORITY.index) for values in zip(*statuses, strict=True)], object)[rows]
 
 
-def check_replaceable(file: Path, header_pattern: str) -> None:
-    """Reject an existing table whose header is not one that predict.py writes, since it is the user's."""
+def check_replaceable(file: Path, start_pattern: bytes) -> None:
+    """Reject an existing file that does not start as those that predict.py writes, since it is the user's."""
     if file.is_file() and file.stat().st_size:
-        with open(file, encoding="utf-8-sig", errors="replace") as stream:
-            if not re.fullmatch(header_pattern, stream.readline().strip()):
-                raise InputError(f"{file} exists, and predict.py did not write it; choose another --out")
+        with open(file, "rb") as stream:
+            if not re.match(start_pattern, stream.read(2**20).removeprefix(codecs.BOM_UTF8), re.DOTALL):
+                raise InputError(f"{file} exists, and predict.py did not write it; choose another path")

@@ -13,7 +13,7 @@ import models
 from baselines.hub import HubNetwork
 from imaging.record import TrainingRecord, read_record
 from models import Encoder, RiskModel
-from pretrained import downloads, external, transformers_models
+from pretrained import downloads, external
 from utils import devices
 from utils.cli import InputError
 from utils.files import compute_digest, read_json
@@ -69,7 +69,7 @@ def load_pretrained(
         external.apply_scaling(encoder, scaling)
     encoder.input_size = image_size or encoder.input_size
     if isinstance(encoder.features, HubNetwork):
-        transformers_models.probe_network(encoder)
+        external.probe_network(encoder)
     return pretrained._replace(digest=compute_encoder_digest(encoder))
 
 
@@ -80,7 +80,7 @@ def _load_source(source: str, arch: str) -> tuple[Pretrained, bool]:
     if source in ("imagenet", "chexpert"):
         return Pretrained(models.load_encoder(source, arch if source == "imagenet" else DEFAULT_ARCH), source), True
     if source.startswith("hf:"):
-        encoder, is_scaling_known = transformers_models.load_hub_encoder(source.removeprefix("hf:"))
+        encoder, is_scaling_known = external.load_hub_encoder(source.removeprefix("hf:"))
         return Pretrained(encoder, "hub"), is_scaling_known
 
     if re.match("https?://", source):

@@ -11,7 +11,7 @@ from scipy import stats
 
 import metrics
 from cohort.clinical import MIN_PATIENTS
-from cohort.follow_up import HOURS_SUFFIX
+from cohort.labels import HOURS_SUFFIX
 from cohort.manifest import FINDINGS
 from metrics import Bootstrap, Sample
 from reporting.study import Study, find_first_scans

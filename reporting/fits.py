@@ -11,7 +11,8 @@ from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 
 import metrics
-from cohort import clinical, follow_up
+from cohort import clinical
+from cohort.labels import has_exact_times, read_observed_hours
 from cohort.manifest import check_clinical_names, get_lateral_mask
 from cohort.predictions import PredictionTable, read_predictions
 from cohort.splits import FOLDS
@@ -50,10 +51,10 @@ def _weight_events(file: PredictionTable, label: str, usable: np.ndarray, manife
     """Return [2, events]: the score and the censoring weight of each `usable` scan of `file` that is positive."""
     y, scores = file.table.read_flags(label)[usable], file.read_scores(label)[usable]
     source = file.table  # of the follow-up times
-    if manifest and follow_up.has_exact_times(manifest, label) and not follow_up.has_exact_times(source, label):
+    if manifest and has_exact_times(manifest, label) and not has_exact_times(source, label):
         source = manifest if (find_rows(manifest, file.scans) >= 0).all() else source
-    hours = follow_up.read_observed_hours(source, label)[find_rows(source, file.scans)][usable]
-    weights = metrics.compute_censoring_weights(y, hours, scores, not follow_up.has_exact_times(source, label))
+    hours = read_observed_hours(source, label)[find_rows(source, file.scans)][usable]
+    weights = metrics.compute_censoring_weights(y, hours, scores, not has_exact_times(source, label))
     return np.array([scores, weights])[:, y == 1]
 
 
@@ -116,10 +117,10 @@ def _fit_label(
     pipeline = make_pipeline(SimpleImputer(add_indicator=True, keep_empty_features=True), StandardScaler())
     x = pipeline.fit_transform(x_train[known])
     weights = np.ones(len(x))
-    hours = follow_up.read_observed_hours(source, label)[train]
+    hours = read_observed_hours(source, label)[train]
     if not np.isnan(hours[~known]).all():  # censoring may depend on the risk
         risks = _fit_and_predict(x, y[known], weights, pipeline.transform(x_train))
-        are_midpoints = not follow_up.has_exact_times(source, label)
+        are_midpoints = not has_exact_times(source, label)
         weights = metrics.compute_censoring_weights(y, hours, risks, are_midpoints)[known]
     y = y[known]
     all_risks = _fit_and_predict(x, y, weights, np.vstack([x, pipeline.transform(x_scored)]))

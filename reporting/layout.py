@@ -9,9 +9,8 @@ from typing import NamedTuple
 import numpy as np
 
 from cohort.clinical import MIN_PATIENTS
-from cohort.follow_up import parse_label
 from cohort.held_out import EXCLUSION_DESCRIPTIONS
-from cohort.labels import EXCLUSION_REASONS
+from cohort.labels import EXCLUSION_REASONS, parse_label
 from cohort.manifest import FINDINGS, count_exclusions, get_label_names, get_task_mask, read_scan_ids, read_split
 from reporting.analysis import SIGNIFICANCE_LEVEL, Results, Row, is_identifying_column, pool_rare_values
 from reporting.inputs import RunRecord

@@ -10,8 +10,8 @@ import numpy as np
 from scipy import stats
 
 import metrics
-from cohort import follow_up, held_out
-from cohort.labels import TASKS
+from cohort import held_out
+from cohort.labels import TASKS, has_exact_times, infer_observed_hours, parse_label, read_observed_hours
 from cohort.manifest import get_task_mask, read_scan_ids
 from cohort.predictions import PredictionTable
 from reporting.inputs import ScoreSource
@@ -56,7 +56,7 @@ def find_first_scans(patients: np.ndarray, order: np.ndarray, mask: np.ndarray) 
 
 def get_event(label: str) -> str:
     """Return the event of a label such as icu_24h, or "" for a label without a window."""
-    return (follow_up.parse_label(label) or [""])[0]
+    return (parse_label(label) or [""])[0]
 
 
 class Study:
@@ -108,7 +108,7 @@ class Study:
         has_ground_truth = {label for label, y in self.y_true.items() if not np.isnan(y).all()}
         self.labels = [name for name in self.labels if name in has_ground_truth or any(name in f.table for f in files)]
         for label in self.labels:
-            midpoints = follow_up.infer_observed_hours(self.y_true, label)
+            midpoints = infer_observed_hours(self.y_true, label)
             np.copyto(self.observed_hours[label], midpoints, where=self._has_cell[label] & ~self.has_exact_hours[label])
 
         self.patient_ids = self.read_column("patient_id")
@@ -131,8 +131,8 @@ class Study:
             self.y_true[label][rows] = np.fmax(y, self.y_true[label][rows])  # fmax ignores NaN
             self._is_matched[rows] = True
             self._has_cell[label][rows] |= is_held_out | ~np.isnan(y)
-            if follow_up.has_exact_times(file.table, label):
-                hours = follow_up.read_observed_hours(file.table, label)
+            if has_exact_times(file.table, label):
+                hours = read_observed_hours(file.table, label)
                 self.observed_hours[label][rows] = np.fmax(hours, self.observed_hours[label][rows])
                 self.has_exact_hours[label][rows] |= is_held_out | ~np.isnan(y)
         for label in [label for label in self.labels if f"{label}_score" in file.table]:
@@ -160,9 +160,9 @@ class Study:
             self._has_cell[label] |= is_copied
             is_only_in_manifest = label not in self.labels and not any(label in table for table in files)
             np.copyto(y_true, y, where=is_copied | is_only_in_manifest)
-            if follow_up.has_exact_times(manifest, label):
+            if has_exact_times(manifest, label):
                 lacks_hours = self._has_cell[label] & ~self.has_exact_hours[label] & (rows >= 0)
-                hours = follow_up.read_observed_hours(manifest, label)[rows]
+                hours = read_observed_hours(manifest, label)[rows]
                 np.copyto(self.observed_hours[label], hours, where=lacks_hours & (np.isnan(y) == np.isnan(y_true)))
                 self.has_exact_hours[label] |= lacks_hours
 

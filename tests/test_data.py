@@ -206,7 +206,7 @@ LARGE_FILES = {
 }
 DECODE_WITH_LITTLE_MEMORY = """
 import os, resource, sys, gdcm, pydicom
-from imaging.decoding import decode_images
+from imaging.cache import decode_images
 size = int(open("/proc/self/statm").read().split()[0]) * os.sysconf("SC_PAGE_SIZE")
 resource.setrlimit(resource.RLIMIT_AS, (size + 30_000_000,) * 2)
 for path in sys.argv[1:]:

@@ -1,4 +1,4 @@
-"""An edit to models.py or augment.py takes effect everywhere, also with a warm cache. The edits are those of the docs."""
+"""An edit to models.py or augment.py takes effect everywhere, also with a warm cache."""
 
 import importlib.util
 import itertools

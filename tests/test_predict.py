@@ -10,6 +10,7 @@ import torch
 from helpers import (
     ROOT,
     compute_max_score_difference,
+    get_error_message,
     get_prediction_error,
     read_rows,
     read_scores,
@@ -154,4 +155,8 @@ def test_output_replaces_only_predictions(trained_run_directory, manifest, tmp_p
     table = write_rows(tmp_path / "scans.csv", read_rows(manifest)[:1])
     events = write_rows(tmp_path / "events.csv", [{"scan_id": "a", "event": "icu"}])
     assert "did not write it" in get_prediction_error(trained_run_directory / "sip", table, events)
+    argv = ["predict", "--model", trained_run_directory / "sip", "--data", table, "--embeddings"]
+    assert "did not write it" in get_error_message(*argv, events)
+    for _ in range(2):
+        run_script(*argv, tmp_path / "features.npz")
     assert read_rows(events) == [{"scan_id": "a", "event": "icu"}]

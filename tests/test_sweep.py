@@ -50,7 +50,7 @@ def test_nested_sweep_scores_each_patient_once_while_held_out(tiny_densenet, man
     script_argv = ["--", "finetune_single", "--data", manifest, *SMALL_RUN_FLAGS, "--mode", "cl", "--epochs", 4]
     run_script("sweep", "--out", out, "--nested", *script_argv)
     assert capsys.readouterr().out.count("Wrote") == 5
-    assert {file.name for file in out.glob("outer-*/setting-*/*/*")} == {"val.csv", "summary.json"}
+    assert {file.name for file in out.glob("outer-*/setting-*/*/*")} == {"val.csv", "summary.json", "log.jsonl"}
     all_patients, test_scans = {row["patient_id"] for row in read_rows(manifest)}, []
     for outer in out.glob("outer-*"):
         test_rows = read_rows(outer / "best/test.csv")

@@ -154,7 +154,7 @@ def test_mip_bounds_images_per_pass(precision, max_images, tiny_densenet, small_
 def resolve_flags(script, flags, out):
     args = script.parse_args(["--data", "m.csv", "--out", str(out), *flags.split()])
     encoder = types.SimpleNamespace(arch="densenet121", arch_name="densenet121", input_size=224)
-    return script.resolve_flags(args, Pretrained(encoder, "file"))._asdict()
+    return script.select_flags(args, Pretrained(encoder, "file"))._asdict()
 
 
 @pytest.mark.parametrize(

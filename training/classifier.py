@@ -24,7 +24,7 @@ def initialize_classifier(
     """Start at random, or at the base rates with the classifier of `source` copied over them. Return what was done."""
     head = model.head
     y = torch.from_numpy(train.y).to(model.encoder.device)
-    if isinstance(head, HazardHead) and any(math.isnan(models.parse_label(label)[1]) for label in train.labels):
+    if isinstance(head, HazardHead) and any(math.isnan(models.split_label(label)[1]) for label in train.labels):
         raise InputError("--head hazard needs labels that name their window, such as icu_24h or any_ever")
     if sorts_risks or isinstance(head, HazardHead):
         _set_label_order(head, train.labels, y)
@@ -60,7 +60,7 @@ def _set_label_order(head: LinearHead, labels: list[str], y: Tensor) -> None:
     head.is_shorter[(head.is_same_event & is_unordered).any(1)] = False  # all windows of such an event
     head.implies_any[is_contradicted] = False
 
-    hours = y.new_tensor([models.parse_label(label)[1] for label in labels])
+    hours = y.new_tensor([models.split_label(label)[1] for label in labels])
     events = head.implies_any & (hours == hours[:, None])  # [i, j]: j is an event in exactly the window of `any` i
     has_no_event = (y == 1).float() @ events.T.float() == 0  # [scans, i]
     head.covers_any[:] = events & ~((y == 1) & has_no_event).any(0)[:, None]

@@ -10,9 +10,11 @@ import torchvision
 
 from cohort import clinical, manifest
 from cohort.splits import FOLDS
+from imaging.cache import ImageReader
 from models import HEADS, Encoder, MultiImageModel, RiskModel
 from pretrained import external, sources
 from pretrained.sources import Pretrained
+from training.dataset import LabelledDataset, load_labelled_dataset
 from utils import devices
 from utils.cli import InputError, Range
 from utils.tables import read_table
@@ -166,18 +168,25 @@ def _get_stored_flags(args: argparse.Namespace, model: RiskModel | None) -> Defa
     return stored | {"task": model.task or "sip"}
 
 
-def read_scans(flags: Flags, stored_model: RiskModel | None) -> manifest.TaskScans:
-    """Read the scans that the flags select. Clinical columns are encoded as by a `stored_model` that the run uses."""
+def read_scans(flags: Flags) -> manifest.TaskScans:
     options = manifest.SplitOptions(flags.fold, flags.outer_fold, flags.keep_epoch == "best", flags.outer_column)
     has_history = flags.script == "train_mip"
-    is_calibration = flags.mode == "calibrate"
-    scans = manifest.read_task(
-        flags.data, flags.task, flags.labels, flags.clinical, options, has_history, is_calibration
+    may_lack_labels = flags.mode == "calibrate"
+    return manifest.read_task(
+        flags.data, flags.task, flags.labels, flags.clinical, options, has_history, may_lack_labels
     )
-    columns = stored_model.clinical_columns if stored_model and flags.initialization not in ("zero", "random") else []
-    if not columns or [column["name"] for column in columns] != [column["name"] for column in scans.columns]:
-        return scans
-    table = read_table(flags.data, ["path"])
-    rows = np.flatnonzero(scans.in_task)
-    clinical.check_training_ranges(table, columns, rows, len(set(scans.patient_ids[rows])))
-    return scans._replace(columns=columns, clinical=clinical.encode_columns(table, columns))
+
+
+def load_dataset(flags: Flags, pretrained: Pretrained, side: int) -> LabelledDataset:
+    """Load the scans that the flags select. Clinical columns are encoded as by a stored model that the run uses."""
+    scans = read_scans(flags)
+    is_stored = flags.initialization not in ("zero", "random")
+    columns = pretrained.model.clinical_columns if pretrained.model and is_stored else []
+    if columns and [column["name"] for column in columns] == [column["name"] for column in scans.columns]:
+        table = read_table(flags.data, ["path"])
+        rows = np.flatnonzero(scans.in_task)
+        clinical.check_training_ranges(table, columns, rows, len(set(scans.patient_ids[rows])))
+        scans = scans._replace(columns=columns, clinical=clinical.encode_columns(table, columns))
+    reader = ImageReader(flags.cache, side, flags.workers, flags.skip_unreadable)
+    options = dict(is_calibration=flags.mode == "calibrate", has_censoring_weights=flags.recipe != "paper")
+    return load_labelled_dataset(scans, reader, pretrained.record, flags.disjoint_patients, **options)

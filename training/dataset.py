@@ -240,65 +240,38 @@ def _print_counts(summary: dict[str, Any]) -> None:
         print(f"{count:,} test images were used in pretraining, without labels")
 
 
-# Pretraining takes all images that --data lists, except those of test patients
+def load_unlabelled_dataset(
+    locations: Sequence[Path], reader: ImageReader
+) -> tuple[CachedImages, dict[str, list[dict]], list[tuple[Table, np.ndarray]]]:
+    """Load the images of manifests and directories, except those of a patient with a file in any test split.
 
-
-class PretrainingSource(NamedTuple):
-    """A source is one value of --data: a manifest, or a directory, where each image counts as a patient."""
-
-    paths: list[str]
-    patients: list[str]
-    is_test: np.ndarray
-    table: Table | None = None
-
-
-class UnlabelledDataset(NamedTuple):
-    images: CachedImages
-    tables: dict[str, list[dict]]  # the rows of skipped.csv
-    manifests: list[tuple[Table, np.ndarray]]  # each with a mask of the rows that are in `images`
-
-
-def load_unlabelled_dataset(locations: Sequence[Path], reader: ImageReader) -> UnlabelledDataset:
-    sources = [_read_source(location) for location in locations]
-    masks = _mask_test_patients(sources)
-    paths: list[str] = []
-    for source, mask in zip(sources, masks, strict=True):
-        paths += itertools.compress(source.paths, mask)
-    if not paths:
-        raise InputError("--data has no images outside its test split")
-    images, _, read_errors = load_images(reader, list(dict.fromkeys(paths)))
-
-    manifests = []
-    readable_paths = set(images.paths)
-    for source, mask in zip(sources, masks, strict=True):
-        if source.table:
-            manifests.append((source.table, mask & [path in readable_paths for path in source.paths]))
-    return UnlabelledDataset(images, {"skipped.csv": [{"problem": text} for text in read_errors]}, manifests)
-
-
-def _read_source(location: Path) -> PretrainingSource:
-    if location.is_dir():
-        paths, skipped_counts = image_files.find_images(location.resolve())
-        print(f"{location}: {len(paths):,} images; {image_files.describe_skipped_files(skipped_counts)}")
-        return PretrainingSource(paths, paths, np.zeros(len(paths), bool))
-    table = read_table(location, ["path"])
-    is_test = manifest.read_split(table) == "test" if "split" in table else np.zeros(len(table), bool)
-    patients = table["patient_id" if "patient_id" in table else "path"]
-    return PretrainingSource(table.read_paths(), patients, is_test, table)
-
-
-def _mask_test_patients(sources: list[PretrainingSource]) -> list[np.ndarray]:
-    """Return for each source the mask of the scans whose patients have no file in any source's test split."""
+    Also return the rows of skipped.csv, and each table with a mask of its rows that were loaded.
+    """
+    tables = [_read_image_table(location) for location in locations]
     resolve_directory = functools.cache(os.path.realpath)
-    source_files = [
-        [(resolve_directory(directory), name) for directory, name in map(os.path.split, source.paths)]
-        for source in sources
+    table_paths = [table.read_paths() for table in tables]
+    table_files = [
+        [(resolve_directory(head), name) for head, name in map(os.path.split, paths)] for paths in table_paths
     ]
     test_files: set[tuple[str, str]] = set()
-    for source, files in zip(sources, source_files, strict=True):
-        test_files.update(itertools.compress(files, source.is_test))
-    masks = []
-    for source, files in zip(sources, source_files, strict=True):
-        excluded = {patient for patient, file in zip(source.patients, files, strict=True) if file in test_files}
-        masks.append(np.array([patient not in excluded for patient in source.patients], bool))
-    return masks
+    for table, files in zip(tables, table_files, strict=True):
+        test_files |= set(itertools.compress(files, manifest.read_split(table) == "test" if "split" in table else []))
+    used_paths = []
+    for table, paths, files in zip(tables, table_paths, table_files, strict=True):
+        patients = table["patient_id" if "patient_id" in table else "path"]
+        excluded = {patient for patient, file in zip(patients, files, strict=True) if file in test_files}
+        used_paths += [path for patient, path in zip(patients, paths, strict=True) if patient not in excluded]
+    if not used_paths:
+        raise InputError("--data has no images outside its test split")
+    images, _, read_errors = load_images(reader, list(dict.fromkeys(used_paths)))
+    loaded_paths = set(images.paths)
+    masks = [np.array([path in loaded_paths for path in paths], bool) for paths in table_paths]
+    return images, {"skipped.csv": [{"problem": text} for text in read_errors]}, list(zip(tables, masks, strict=True))
+
+
+def _read_image_table(location: Path) -> Table:
+    if not location.is_dir():
+        return read_table(location, ["path"])
+    paths, skipped_counts = image_files.find_images(location.resolve())
+    print(f"{location}: {len(paths):,} images; {image_files.describe_skipped_files(skipped_counts)}")
+    return Table(location, {"path": paths})

@@ -95,17 +95,12 @@ def gather_objects(value: T) -> list[T]:
     return values
 
 
-def wait_for_ranks() -> None:
-    """Block until all ranks arrive, with the control group's long timeout."""
-    gather_objects(None)
-
-
-def run_on_rank_zero(function: Callable[[], T]) -> T:
+def run_on_rank_zero(function: Callable[..., T], *arguments: Any) -> T:
     """Call `function` on rank 0, and broadcast its result or its InputError, so that no rank blocks."""
     outcome: list[Any] = [None]
     if get_rank() == 0:
         try:
-            outcome[0] = function()
+            outcome[0] = function(*arguments)
         except (InputError, OSError, AlreadyFinishedError) as error:
             outcome[0] = error
     if get_world_size() > 1:

@@ -1,16 +1,17 @@
-"""Solve for the linear classifier that minimises the model's own loss, with an L2 penalty chosen by cross-validation.
+"""Fit a classifier without gradient steps: by an L2 regression on the model's own loss, or by recalibration.
 
-All labels and all folds are one L-BFGS problem. It is solved in the principal axes of the features, scaled by their
-curvature, where a few steps converge.
+All labels and all folds of a regression are one L-BFGS problem. It is solved in the principal axes of the features,
+scaled by their curvature, where a few steps converge.
 """
 
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
+import metrics
 from models import HazardHead, RiskModel
 from training import distributed
 from training.dataset import LabelledDataset
@@ -23,6 +24,7 @@ DEFAULT_PENALTY = 1e3  # where there are too few patients to cross-validate
 CLINICAL_PENALTY = 5.0  # a few columns, which must not be shrunk like a thousand features
 BIAS_PENALTY = 0.01  # keeps the solution finite in a fold with one class
 MIN_NONZERO_SCANS = 10  # a feature that is zero in all but fewer training scans has no reliable scale
+MIN_PATIENTS_FOR_SLOPE = 20  # in each class, for --mode calibrate
 MIN_HELD_OUT_SCANS = 4000  # so many choose the penalty well enough, and further folds would only take time
 
 
@@ -81,7 +83,7 @@ def fit_classifier(evaluator: Evaluator, with_features: bool, is_encoder_fitted:
             )
         penalties = "/".join(f"{value:.2g}" for value in penalty.unique().tolist())
         print(f"Solved the regression on frozen features, with L2 penalty {penalties}")
-    distributed.wait_for_ranks()
+    distributed.gather_objects(None)  # waits for the other ranks, with a long timeout
 
 
 def _select_folds(
@@ -184,3 +186,27 @@ def _minimize_loss(
 
     optimizer.step(compute_objective)
     return parameter.detach() * scale
+
+
+@torch.no_grad()
+def fit_calibration(evaluator: Evaluator) -> dict[str, Any]:
+    """Fit the training split, and return what was done. Scans without a label still count in the censoring weights."""
+    head = evaluator.model.head
+    rows = np.flatnonzero(evaluator.dataset.split == "train")
+    train = evaluator.dataset.scans.select_rows(rows)
+    log_odds = head.compute_bounded_log_odds(evaluator.compute_logits(rows)).cpu().numpy()
+    for i, label in enumerate(train.labels):
+        is_known = ~np.isnan(train.y[:, i])
+        if not is_known.any():
+            print(f"{label:>28}  unchanged: no training scan has this label")
+            continue
+        weights = train.compute_censoring_weights(i, log_odds[:, i])
+        y = train.y[is_known, i]
+        has_slope = all(
+            len(set(train.patient_ids[train.y[:, i] == value])) >= MIN_PATIENTS_FOR_SLOPE for value in (0, 1)
+        )
+        slope, intercept = metrics.fit_recalibration(log_odds[is_known, i], y, weights[is_known], has_slope)
+        head.calibration_slope[i], head.calibration_intercept[i] = slope, intercept
+        print(f"{label:>28}  slope {slope:.2f}  intercept {intercept:+.2f}")
+    summary = {"initialization": "calibration", "regression_solved": False}
+    return summary | {"stored_labels": train.labels, "stored_classifier_note": None}

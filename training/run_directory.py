@@ -26,6 +26,7 @@ RESULT_PATTERNS = ("*.pt", "log.jsonl", "val.csv", "test.csv", "summary.json")
 RECORD_FILES = ("skipped.csv", "excluded.csv", INDEX_FILE, PATIENTS_FILE)  # written before any weights
 UNCOMPARED_KEYS = {"out", "cache", "workers", "device", "precision", "compile", "checkpoint_minutes", "skip_unreadable"}
 UNCOMPARED_KEYS |= {"data", "init"}  # their digests are compared
+OTHER_SOURCE_NOTE = "Other code made that run; for this code, choose another --out"
 SOURCE_FILES = "models.py augment.py data.py metrics.py moco_pretrain.py finetune_single.py train_mip.py sweep.py"
 SOURCE_PACKAGES = "baselines cohort imaging inference pretrained training utils"
 
@@ -39,7 +40,7 @@ def open_run_directory(config: Config, record: TrainingRecord, tables: dict[str,
         cleanup.enter_context(lock_directory(directory))
         has_config = (directory / "config.json").exists()  # if not, RECORD_FILES would be a user's files
         validate_or_write_config(directory, config, RESULT_PATTERNS + (() if has_config else RECORD_FILES))
-        note = ". Other code made that run; for this code, choose another --out" if has_other_source(directory) else ""
+        note = f". {OTHER_SOURCE_NOTE}" if has_other_source(directory) else ""
         if (directory / "model.pt").exists():
             with sources.translate_errors(directory / "model.pt"):
                 models.read_checkpoint(directory / "model.pt")
@@ -110,17 +111,14 @@ def _validate_config(directory: Path, config: Config) -> None:
         uncompared |= {"init_digest"}  # torch versions draw other weights, and the checkpoint replaces them all
     changed = [key for key, value in config.items() if key not in uncompared and recorded.get(key) != value]
     flags = {key: recorded.get(key) for key in changed if not key.endswith("_digest")}
-    if not flags and changed:
-        names = " and ".join(dict.fromkeys(f"--{key.partition('_')[0]}" for key in changed))
-        raise InputError(
-            f"{directory} holds a run with other contents of {names}. Restore them, or choose another --out"
-        )
     if flags:
         differences = "; ".join(f"{_get_flag(key)} {value}, not {config[key]}" for key, value in flags.items())
         omitted = " ".join(_get_flag(key) for key, value in flags.items() if not format_flags({key: value}))
         added = shlex.join(format_flags(flags))
         fix = " and ".join([f"omit {omitted}"] * bool(omitted) + [f"add {added}"] * bool(added))
         raise InputError(f"{directory} holds a run with {differences}. Choose another --out or, to resume it, {fix}")
+    if names := " and ".join(dict.fromkeys(f"--{key.partition('_')[0]}" for key in changed)):
+        raise InputError(f"{directory} holds a run with other contents of {names}; choose another --out")
 
 
 def _get_flag(key: str) -> str:

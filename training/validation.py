@@ -98,7 +98,8 @@ class Evaluator(NamedTuple):
         val_metrics = self._summarize_validation(*self._write_predictions(directory / "val.csv", dataset.val_rows))
         if not config["no_test"]:
             self._write_predictions(directory / "test.csv", dataset.test_rows)
-        if not trained_epochs:
+        with_model = not run_directory.is_inner_fold(config)
+        if with_model and not trained_epochs:
             write_log(directory, [{"epoch": 0, **val_metrics}])
 
         names = MODEL_SETTINGS + (TRAINING_SETTINGS if trained_epochs else [])
@@ -111,7 +112,6 @@ class Evaluator(NamedTuple):
             "kept_epoch": kept_epoch,
             "epoch_selection": "validation loss" if is_selected else "fixed",
         }
-        with_model = not run_directory.is_inner_fold(config)
         model.task = config["task"]
         model.index_checksum = dataset.record.checksum
         if with_model and config["mode"] != "calibrate":

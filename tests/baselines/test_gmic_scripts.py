@@ -26,7 +26,10 @@ def test_gmic_trains_transfers_predicts_and_draws_saliency(small_manifest, tmp_p
     run_script("finetune_single", *flags, "--labels", "icu_ever", "--out", source)
     run_script("finetune_single", *flags, "--init", source, "--lr", 0, "--initialization", "zero", "--out", run)
     before, after = (models.load(directory).encoder.features for directory in (source, run))
-    assert torch.equal(before.attention.V.weight, after.attention.V.weight) and after.saliency_layer.out_channels == 20
+    assert (
+        torch.equal(before.attention.V.weight, after.attention.V.weight)
+        and after.saliency_layer.out_channels == len(models.load(run).labels) > 1
+    )
 
     heatmap_flags = ["--split", "val", "--heatmaps", tmp_path / "maps"]
     risks = run_prediction(source, small_manifest, tmp_path / "risks.csv", *heatmap_flags)

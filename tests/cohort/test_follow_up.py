@@ -5,7 +5,8 @@ from helpers import get_error_message
 from numpy import inf, nan
 from numpy.testing import assert_array_equal
 
-from cohort import follow_up, manifest
+from cohort import manifest
+from cohort.labels import infer_observed_hours, parse_label, read_observed_hours
 from utils.cli import InputError
 from utils.tables import read_table
 
@@ -39,7 +40,7 @@ def parse_labels(*rows):
     ],
 )
 def test_parse_label(label, expected):
-    assert follow_up.parse_label(label) == expected
+    assert parse_label(label) == expected
 
 
 @pytest.mark.parametrize(
@@ -54,7 +55,7 @@ def test_parse_label(label, expected):
     ],
 )
 def test_observed_hours_separate_censored_known_and_unknown_outcomes(manifest_path, label, expected):
-    assert_array_equal(follow_up.read_observed_hours(read_table(manifest_path, ["path"]), label), expected)
+    assert_array_equal(read_observed_hours(read_table(manifest_path, ["path"]), label), expected)
 
 
 def test_a_yes_no_outcome_has_no_time_with_or_without_time_columns(tmp_path):
@@ -62,13 +63,13 @@ def test_a_yes_no_outcome_has_no_time_with_or_without_time_columns(tmp_path):
     assert join_cells(rows, "icu_ever", "icu_observed_hours") == ["1 ?", "0 ?", "? ?"]
     table = read_table(tmp_path / "m.csv", ["path"])
     older_table = table.replace_columns(table.drop_columns("icu_observed_hours"))
-    assert_array_equal(follow_up.read_observed_hours(older_table, "icu_ever"), [nan] * 3)
+    assert_array_equal(read_observed_hours(older_table, "icu_ever"), [nan] * 3)
 
 
 def test_a_table_without_time_columns_uses_its_windows(manifest_path):
     table = read_table(manifest_path, ["path"])
     older_table = table.replace_columns(table.drop_columns("icu_observed_hours"))
-    assert_array_equal(follow_up.read_observed_hours(older_table, "icu_96h"), [36, 36, 96, 96, 96, 12, 12])
+    assert_array_equal(read_observed_hours(older_table, "icu_96h"), [36, 36, 96, 96, 96, 12, 12])
 
 
 @pytest.mark.parametrize(
@@ -81,12 +82,12 @@ def test_a_table_without_time_columns_uses_its_windows(manifest_path):
 )
 def test_inferred_hours_are_in_the_middle_of_the_window(label, expected):
     y_by_label = parse_labels("111", "011", "001", "000", "???", "0??", "00?", "??1", "??0")
-    assert_array_equal(follow_up.infer_observed_hours(y_by_label | {"any_12h": np.zeros(9)}, label), expected)
+    assert_array_equal(infer_observed_hours(y_by_label | {"any_12h": np.zeros(9)}, label), expected)
 
 
 @pytest.mark.parametrize("label", ["icu_ever", "died"])
 def test_a_label_without_a_timed_window_is_unknown(label):
-    assert np.isnan(follow_up.infer_observed_hours({label: np.array([1, 0, nan])}, label)).all()
+    assert np.isnan(infer_observed_hours({label: np.array([1, 0, nan])}, label)).all()
 
 
 def test_read_task_has_hours_for_each_label_and_allows_a_missing_one(manifest_path):

@@ -19,8 +19,7 @@ import data
 from cohort.image_files import find_images
 from data import DataError, read_image
 from imaging import cache
-from imaging.cache import CachedImages, compute_file_key
-from imaging.decoding import decode_images
+from imaging.cache import CachedImages, compute_file_key, decode_images
 from utils import devices
 
 GREY = make_pixels()
