@@ -140,7 +140,7 @@ def main(argv: Sequence[str] | None = None) -> None:
             run.save_checkpoint()
 
         result = RiskModel(encoder, labels=[], **{"is_supervised": True} if record.is_supervised else {})
-        result.index_checksum = record.checksum
+        result.link_index(record.checksum)
         run_directory.write_results(flags.out, result, precision, {"scans": {"train": len(images)}})
         print(f"Wrote {flags.out / 'model.pt'}. It kept epoch {run.epoch}, the last.")
 

@@ -12,6 +12,7 @@ import math
 import os
 import re
 import zipfile
+import zlib
 from collections import OrderedDict
 from collections.abc import Sequence
 from pathlib import Path
@@ -125,6 +126,15 @@ class RiskModel(nn.Module):
         self.clinical_columns: list[dict[str, Any]] = []
         self.average_image: dict[str, list] = {}  # the encoder's mean outputs in training, for heatmaps
         self.index_checksum: int | None = -1  # of its trained_on.npy; -1 matches no index, and None matches any
+        self.indexed_weights_checksum = 0
+
+    def link_index(self, index_checksum: int | None) -> None:
+        """Record which trained_on.npy describes the present weights. `save` drops the link once they have changed."""
+        self.index_checksum = index_checksum
+        self.indexed_weights_checksum = self.compute_weights_checksum()
+
+    def compute_weights_checksum(self) -> int:
+        return zlib.crc32(b"".join(value.detach().cpu().float().numpy().tobytes() for value in self.parameters()))
 
     def get_image_weight(self) -> Tensor:
         """Return a view [labels, width] of the linear classifier's weights on the final image."""
@@ -491,6 +501,7 @@ def save(model: RiskModel | MoCo, path: str | Path) -> None:
         model = RiskModel(model.encoder_q[0], labels=[])  # type: ignore[arg-type]
     if type(model) not in MODEL_KINDS.values() or not isinstance(model.encoder, Encoder):
         raise ValueError("`load` can rebuild only this module's RiskModel classes, around its Encoder")
+    is_indexed = model.indexed_weights_checksum == model.compute_weights_checksum()
     content = build_header(model.encoder, model.image_size) | {
         "kind": next(kind for kind, model_class in MODEL_KINDS.items() if type(model) is model_class),
         "task": model.task,
@@ -499,7 +510,7 @@ def save(model: RiskModel | MoCo, path: str | Path) -> None:
         "clinical_columns": model.clinical_columns,
         "options": model.options,
         "average_image": model.average_image,
-        "index_checksum": model.index_checksum,
+        "index_checksum": model.index_checksum if is_indexed else -1,
         "state_dict": {name: value.cpu().contiguous() for name, value in model.state_dict().items()},
     }
     write_checkpoint(content, Path(path, "model.pt") if Path(path).is_dir() else Path(path))
@@ -623,7 +634,7 @@ def build_model(saved: dict[str, Any]) -> RiskModel:
     model.task = saved["task"]
     model.clinical_columns = saved["clinical_columns"]
     model.average_image = saved.get("average_image", {})
-    model.index_checksum = saved["index_checksum"]
+    model.link_index(saved["index_checksum"])
     return model.eval()
 
 

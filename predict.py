@@ -91,14 +91,9 @@ def main(argv: Sequence[str] | None = None) -> None:
     hours = manifest.read_hours(table, args.time_format) if needs_history else None
     lateral_rows = np.flatnonzero(manifest.get_lateral_mask(table))
     skipped_file = (args.out or args.embeddings).with_suffix(".skipped.csv")
-    start_patterns = {
-        args.out: rb"scan_id,[^\n]*_score",
-        args.embeddings: rb"PK.{28}scan_id",
-        skipped_file: rb"problem\s",
-    }
-    for output in filter(None, start_patterns):
+    for output in filter(None, [args.out, args.embeddings, skipped_file]):
         protect_inputs(output, [args.data, *files, *paths])
-        scoring.check_replaceable(output, start_patterns[output])
+        scoring.check_replaceable(output)
     heatmap_names = patients if needs_history else ids["scan_id"]
     if args.heatmaps:
         protected_paths = [args.data, args.out, args.embeddings, *files, *paths]

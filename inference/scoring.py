@@ -1,8 +1,8 @@
 """Score scans from their features, and load and check what predict.py scores."""
 
-import codecs
+import csv
 import os
-import re
+import zipfile
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
@@ -14,6 +14,7 @@ from torch import Tensor
 import data
 import models
 from cohort import held_out, image_files, manifest
+from cohort.labels import HOURS_SUFFIX
 from imaging.cache import ImageReader, get_cache_side
 from imaging.fingerprints import compute_fingerprints, match_fingerprints
 from imaging.record import TrainingRecord
@@ -197,9 +198,27 @@ def check_leakage(
     return np.array([min(values, key=STATUS_PRIORITY.index) for values in zip(*statuses, strict=True)], object)[rows]
 
 
-def check_replaceable(file: Path, start_pattern: bytes) -> None:
-    """Reject an existing file that does not start as those that predict.py writes, since it is the user's."""
-    if file.is_file() and file.stat().st_size:
-        with open(file, "rb") as stream:
-            if not re.match(start_pattern, stream.read(2**20).removeprefix(codecs.BOM_UTF8), re.DOTALL):
-                raise InputError(f"{file} exists, and predict.py did not write it; choose another path")
+def check_replaceable(file: Path) -> None:
+    """Reject an existing file unless it has the arrays or the columns that predict.py writes."""
+    if not file.is_file() or not file.stat().st_size:
+        return
+    if zipfile.is_zipfile(file):
+        is_output = set(np.load(file).files) == {"scan_id", "features"}
+    else:
+        with open(file, encoding="utf-8-sig", errors="replace") as stream:
+            names = next(csv.reader([stream.readline(2**16)]))
+        scores = [name for name in names if name.endswith("_score")]
+        known = {
+            "scan_id",
+            "patient_id",
+            "model_id",
+            "leakage",
+            *scores,
+            *(name.removesuffix("_score") for name in scores),
+        }
+        is_predictions = names[:1] == ["scan_id"] and all(
+            name in known or name.endswith(HOURS_SUFFIX) for name in names
+        )
+        is_output = names == ["problem"] or (is_predictions and len(scores) > 0)
+    if not is_output:
+        raise InputError(f"{file} exists, and predict.py did not write it; choose another path")

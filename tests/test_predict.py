@@ -153,10 +153,10 @@ def test_risks_and_embeddings_need_different_files(trained_run_directory, small_
 
 def test_output_replaces_only_predictions(trained_run_directory, manifest, tmp_path):
     table = write_rows(tmp_path / "scans.csv", read_rows(manifest)[:1])
-    events = write_rows(tmp_path / "events.csv", [{"scan_id": "a", "event": "icu"}])
+    events = write_rows(tmp_path / "events.csv", [{"scan_id": "a", "event": "icu", "news_score": "3"}])
     assert "did not write it" in get_prediction_error(trained_run_directory / "sip", table, events)
     argv = ["predict", "--model", trained_run_directory / "sip", "--data", table, "--embeddings"]
     assert "did not write it" in get_error_message(*argv, events)
     for _ in range(2):
         run_script(*argv, tmp_path / "features.npz")
-    assert read_rows(events) == [{"scan_id": "a", "event": "icu"}]
+    assert read_rows(events) == [{"scan_id": "a", "event": "icu", "news_score": "3"}]

@@ -1,5 +1,6 @@
 """Make a training step faster or smaller, with the same results: CUDA graphs, compilation and recomputation."""
 
+import gc
 import math
 from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager, nullcontext
@@ -32,9 +33,13 @@ def accelerate_features(
             torch._dynamo.maybe_mark_dynamic(x, 0)
         return compiled(x)
 
-    if can_capture_graphs(encoder):
+    if batch_sizes and can_capture_graphs(encoder):
+        gc.collect()  # frees the graphs of a sweep's earlier runs
         try:
-            graphs = {size: _capture_graph(encoder, run_without_graph, size, precision) for size in batch_sizes}
+            with torch.cuda.stream(
+                torch.cuda.current_stream() if encoder.mean.is_cuda else None
+            ):  # a failed capture would leave its own stream current
+                graphs = _capture_graphs(encoder, run_without_graph, sorted(set(batch_sizes) - {1} or {2}), precision)
         except RuntimeError as error:
             print(f"Training without CUDA graphs: {str(error).splitlines()[0]}")
     if graphs or is_compiled:
@@ -45,29 +50,38 @@ def can_capture_graphs(encoder: Encoder) -> bool:
     return encoder.device.type == "cuda" and distributed.get_world_size() == 1 and isinstance(encoder.arch, str)
 
 
-def _capture_graph(
-    encoder: Encoder, forward: Callable[[Tensor], Tensor], batch_size: int, precision: torch.dtype
-) -> Any:
-    """Return `forward` as a CUDA graph. Raise a RuntimeError if it differs from an eager step on another input."""
-    module: Any = nn.ModuleList([encoder.features])  # it gives the graph its parameters
-    module.forward = forward
-    parameters = [parameter for parameter in module.parameters() if parameter.requires_grad]
-    shape = (2, batch_size, 1, encoder.input_size, encoder.input_size)
-    sample, x = map(encoder.scale_input, 255 * torch.rand(shape, device=encoder.device))
+def _capture_graphs(encoder: Encoder, forward: Any, batch_sizes: list[int], precision: torch.dtype) -> dict[int, Any]:
+    """Return `forward` as a graph for each size. Raise a RuntimeError if one differs from an eager step."""
+    modules: Any = tuple(
+        nn.ModuleList([encoder.features]) for _ in batch_sizes
+    )  # they give the graphs their parameters
+    for module in modules:
+        module.forward = forward
+    parameters = [parameter for parameter in encoder.features.parameters() if parameter.requires_grad]
 
-    def run_step(network: Callable[[Tensor], Tensor]) -> list[Tensor]:
-        devices.seed_generators(0)  # for stochastic depth
-        output = network(x).float()
-        loss = (output * torch.randn_like(output)).sum()
+    def sample_input(size: int) -> Tensor:
+        shape = (size, 1, encoder.input_size, encoder.input_size)
+        return encoder.scale_input(255 * torch.rand(shape, device=encoder.device))
+
+    def run_step(network: Callable[[Tensor], Tensor], size: int) -> list[Tensor]:
+        devices.seed_generators(0, 1)  # for equal inputs and stochastic depth
+        output = network(sample_input(size)).float()
+        loss = (output * torch.randn_like(output)).sum() / size
         gradients = torch.autograd.grad(loss, parameters, materialize_grads=True) if parameters else [output]
         return [output.detach().clone(), torch.cat([gradient.flatten() for gradient in gradients])]
 
-    with preserve_buffers(encoder), devices.autocast(x.device, precision), torch.set_grad_enabled(bool(parameters)):
-        graph: Any = torch.cuda.make_graphed_callables(module, (sample,), allow_unused_input=True)
-        for actual, expected in zip(run_step(graph), run_step(forward), strict=True):
-            if not (actual - expected).norm() <= MAX_GRAPH_ERROR * expected.norm():
-                raise RuntimeError("a graph's outputs or gradients differ from those of an eager step")
-    return graph
+    with (
+        preserve_buffers(encoder),
+        devices.autocast(encoder.device, precision),
+        torch.set_grad_enabled(bool(parameters)),
+    ):
+        samples = tuple((sample_input(size),) for size in batch_sizes)
+        graphs: Any = torch.cuda.make_graphed_callables(modules, samples, allow_unused_input=True)
+        for graph, size in zip(graphs, batch_sizes, strict=True):
+            for actual, expected in zip(run_step(graph, size), run_step(forward, size), strict=True):
+                if not (actual - expected).norm() <= MAX_GRAPH_ERROR * expected.norm():
+                    raise RuntimeError("a graph's outputs or gradients differ from those of an eager step")
+    return dict(zip(batch_sizes, graphs, strict=True))
 
 
 def select_max_images(encoder: Encoder, batch_size: int, frozen_stage_count: int, precision: torch.dtype) -> int:

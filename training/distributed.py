@@ -64,8 +64,9 @@ def is_launched_by_torchrun() -> bool:
     """Reject several processes that another launcher started, since each would train alone."""
     if os.environ.keys() >= TORCHRUN_VARIABLES:
         return True
-    task_count = os.environ.get("SLURM_STEP_NUM_TASKS") or os.environ.get("SLURM_NTASKS", "1")
-    if task_count != "1" or os.environ.get("WORLD_SIZE", os.environ.get("OMPI_COMM_WORLD_SIZE", "1")) != "1":
+    is_batch_script = "SLURM_JOB_ID" in os.environ and "SLURM_STEP_ID" not in os.environ  # one process, without srun
+    names = ["WORLD_SIZE", "OMPI_COMM_WORLD_SIZE"] + ["SLURM_NTASKS"] * (not is_batch_script)
+    if any(os.environ.get(name, "1") != "1" for name in names):
         raise InputError("this job has several processes; start them with torchrun, as in docs/training.md")
     return False
 

@@ -88,7 +88,7 @@ class TrainingRun(AbstractContextManager):
             expected = self.get_trainable_state()
             for state in filter(None, [saved["state_dict"], saved.get("best", {}).get("weights")]):
                 if missing := [key for key in expected if key not in state and not key.startswith(OPTIONAL_KEYS)]:
-                    raise ValueError(f"it lacks the weight {missing[0]}; restore it from a backup")
+                    raise ValueError(f"it lacks the weight {missing[0]}; it is damaged, or models.py has other layers")
                 state |= {
                     key: select_kept_labels(state.get(key, value), value).clone() for key, value in expected.items()
                 }

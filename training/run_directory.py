@@ -105,8 +105,9 @@ def _validate_config(directory: Path, config: Config) -> None:
     if recorded["script"] != config["script"]:
         raise InputError(f"{directory} holds a run of {recorded['script']}; choose another --out")
     uncompared = UNCOMPARED_KEYS | {key for key in config if key.endswith("_digest") and key not in recorded}
-    if not config.get("epochs") and not recorded.get("epochs"):
-        uncompared |= {"epochs", *OPTIMIZER_FLAGS}
+    if not recorded.get("epochs"):  # a run without epochs takes none of these flags
+        recorded["epochs"] = None
+        uncompared |= {*OPTIMIZER_FLAGS, *([] if config.get("epochs") else ["epochs"])}
     if config.get("init") == recorded.get("init") == "scratch" and config.get("mode") != "cl":
         uncompared |= {"init_digest"}  # torch versions draw other weights, and the checkpoint replaces them all
     changed = [key for key, value in config.items() if key not in uncompared and recorded.get(key) != value]

@@ -113,7 +113,8 @@ class Evaluator(NamedTuple):
             "epoch_selection": "validation loss" if is_selected else "fixed",
         }
         model.task = config["task"]
-        model.index_checksum = dataset.record.checksum
+        if with_model:
+            model.link_index(dataset.record.checksum)
         if with_model and config["mode"] != "calibrate":
             inputs = model.encoder, dataset.images, dataset.train_rows, self.frozen_features
             model.average_image = heatmaps.compute_average_image(*inputs, with_map=config["outer_fold"] is None)

@@ -77,11 +77,11 @@ def test_pass_is_bounded_by_pixels(image_size, expected):
     assert acceleration.select_max_images(encoder, 32, 0, torch.float32) == expected
 
 
-def capture_nothing(module, *_, **__):
+def capture_nothing(module):
     raise RuntimeError("operation not permitted\nwhen stream is capturing")
 
 
-def capture_wrong_gradients(module, *_, **__):
+def capture_wrong_gradients(module):
     return lambda x: (output := module(x)) + (output - output.detach())
 
 
@@ -91,11 +91,15 @@ def test_graph_is_used_only_if_it_equals_an_eager_step(capture, frozen_stage_cou
     """A mock replaces CUDA's capture. Without parameters to train, as in MoCo's key encoder, no gradient can differ."""
     replayed_sizes = []
 
-    def capture_correctly(module, *_, **__):
+    def capture_correctly(module):
         return lambda x: replayed_sizes.append(len(x)) or module(x)
 
     monkeypatch.setattr(acceleration, "can_capture_graphs", lambda _: True)
-    monkeypatch.setattr(torch.cuda, "make_graphed_callables", capture or capture_correctly)
+    monkeypatch.setattr(
+        torch.cuda,
+        "make_graphed_callables",
+        lambda modules, *_, **__: tuple(map(capture or capture_correctly, modules)),
+    )
     encoder = Encoder(arch="resnet18")
     encoder.input_size = 32
     encoder.freeze_stages(frozen_stage_count)

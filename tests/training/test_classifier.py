@@ -276,6 +276,7 @@ def test_calibration_has_a_finite_loss_for_extreme_logits_and_keeps_a_label_with
     rows = [{name: value for name, value in row.items() if name != "was_moved"} for row in rows if row["split"]]
     rows = [row for row in rows if row["split"] == "val"] + [row for row in rows if row["split"] == "train"][:20]
     flags = ["--init", tmp_path / "source", "--mode", "calibrate", "--cache", cohort.with_name("image-cache")]
+    flags.append("--disjoint-patients")
     run_script("finetune_single", "--data", write_rows(tmp_path / "m.csv", rows), *flags, "--out", tmp_path / "run")
     head = models.load(tmp_path / "run").head
     assert 0 < read_summary(tmp_path / "run")["val_loss"] < 37

@@ -19,6 +19,7 @@ from helpers import (
 )
 from PIL import Image
 
+import models
 from cohort import synthetic
 from imaging.cache import CachedImages
 
@@ -192,6 +193,15 @@ def test_index_of_another_model_clears_no_scan(cohort, run, tmp_path):
     assert read_leakage(run_prediction(other, cohort, tmp_path / "risks.csv", "--task", "sip")) == {"unchecked": 40}
     argv = ["finetune_single", "--data", cohort, *FROZEN_FLAGS, "--init", other, "--out", tmp_path / "run"]
     assert "--disjoint-patients" in get_error_message(*argv)
+
+
+@pytest.mark.parametrize("change, expected", [(0, {"": 10}), (1, {"unchecked": 10})])
+def test_model_that_was_trained_further_in_python_loses_its_index(change, expected, cohort, run, tmp_path):
+    model = models.load(copy := shutil.copytree(run, tmp_path / "copy"))
+    model.head.linear.bias.data += change
+    models.save(model, copy)
+    risks = run_prediction(copy, cohort, tmp_path / "risks.csv", "--task", "sip", "--split", "test")
+    assert read_leakage(risks) == expected
 
 
 def test_declaration_for_another_site_does_not_clear_later_images_of_training_patients(cohort, run, tmp_path):

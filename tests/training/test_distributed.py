@@ -31,6 +31,7 @@ from helpers import (
 from PIL import Image, ImageChops, ImageOps
 
 import models
+from training import distributed
 
 pytestmark = pytest.mark.usefixtures("tiny_resnet")
 
@@ -99,6 +100,12 @@ def test_other_launchers_are_rejected(script, variables, tmp_path, monkeypatch):
     for name, value in variables.items():
         monkeypatch.setenv(name, value)
     assert "torchrun" in get_error_message(script, "--data", "m.csv", "--out", tmp_path / "run")
+
+
+def test_batch_script_with_several_tasks_is_one_process(monkeypatch):
+    for name, value in {"SLURM_JOB_ID": "7", "SLURM_NTASKS": "4", "SLURM_PROCID": "0"}.items():
+        monkeypatch.setenv(name, value)
+    assert not distributed.is_launched_by_torchrun()
 
 
 def test_two_ranks_match_one_when_a_shard_is_empty(small_manifest, tmp_path):
