@@ -31,14 +31,6 @@ EXCLUSION_REASONS = (  # why a scan is not in SIP, in the order in which the rul
     "not from the emergency department",
     "arrived in intensive care ventilated, so may have been intubated before the scan",  # a case of the sixth
 )
-NIH_FINDINGS = (
-    "atelectasis cardiomegaly effusion infiltration mass nodule pneumonia pneumothorax consolidation edema "
-    "emphysema fibrosis pleural_thickening hernia"
-).split()
-CHEXPERT_FINDINGS = (
-    "no_finding enlarged_cardiomediastinum cardiomegaly lung_opacity lung_lesion edema consolidation pneumonia "
-    "atelectasis pneumothorax pleural_effusion pleural_other fracture support_devices"
-).split()
 
 
 def normalize_event_name(text: str) -> str:

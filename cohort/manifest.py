@@ -13,21 +13,19 @@ import numpy as np
 
 import metrics
 from cohort import clinical, splits, timeline
-from cohort.labels import (
-    ADVERSE,
-    CHEXPERT_FINDINGS,
-    HOURS_SUFFIX,
-    NIH_FINDINGS,
-    WINDOWS,
-    has_exact_times,
-    is_lateral,
-    parse_label,
-    read_observed_hours,
-)
+from cohort.labels import ADVERSE, HOURS_SUFFIX, WINDOWS, has_exact_times, is_lateral, parse_label, read_observed_hours
 from utils import times
 from utils.cli import InputError
 from utils.tables import MISSING_ID_TOKENS, Table, encode_ids, read_table, to_snake_case
 
+NIH_FINDINGS = (
+    "atelectasis cardiomegaly effusion infiltration mass nodule pneumonia pneumothorax consolidation edema "
+    "emphysema fibrosis pleural_thickening hernia"
+).split()
+CHEXPERT_FINDINGS = (
+    "no_finding enlarged_cardiomediastinum cardiomegaly lung_opacity lung_lesion edema consolidation pneumonia "
+    "atelectasis pneumothorax pleural_effusion pleural_other fracture support_devices"
+).split()
 FINDINGS = list(dict.fromkeys(NIH_FINDINGS + CHEXPERT_FINDINGS))
 ID_COLUMNS = ("scan_id", "patient_id", "stay_id", "path")
 EXCLUSIONS_COLUMN = "excluded_source_rows"  # one cell holds a JSON object of counts by reason

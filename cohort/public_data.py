@@ -11,7 +11,8 @@ from pathlib import Path
 import numpy as np
 
 from cohort import splits
-from cohort.labels import CHEXPERT_FINDINGS, NIH_FINDINGS, is_lateral
+from cohort.labels import is_lateral
+from cohort.manifest import CHEXPERT_FINDINGS, NIH_FINDINGS
 from cohort.timeline import Cohort, EventRecords, extract_events
 from utils.cli import InputError
 from utils.tables import Table, encode_ids, match_names, read_table, to_snake_case
