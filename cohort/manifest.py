@@ -212,48 +212,40 @@ def list_outer_values(table: Table, column: str) -> list[str]:
 
 def _resolve_splits(table: Table, options: SplitOptions, y: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Return each scan's split for this run, and its fold."""
+    patients = table["patient_id"]
     if options.outer_column is not None:
-        is_test, folds = _hold_out_value(table, options.outer_column, options.outer_fold, y)
-        return _label_splits(np.where(is_test, "test", np.where(folds < 0, "", "train")), folds, options.fold or "0")
-    if options.outer_fold is not None:
-        folds = draw_folds(table["patient_id"], _compute_nested_strata(table, y))
-        is_test = folds == options.outer_fold
-        fold = options.fold or str((options.outer_fold + 1) % splits.FOLDS)
-        return _label_splits(np.where(is_test, "test", "train"), np.where(is_test, -1, folds), fold)
-
-    split = read_split(table)
-    if (split == "").any():
-        raise table.make_error(int((split == "").argmax()), "split", "is blank; it must be train, val or test")
-    keep_split = options.fold is None and ("val" in split or not ("fold" in table or options.must_validate))
-    folds = np.full(len(table), -1)
-    with suppress(InputError) if keep_split or options.fold == "none" else nullcontext():  # the column is not needed
-        folds = _read_folds(table, split)
-    if len(np.unique(folds[folds >= 0])) < 2:
-        folds = draw_folds(table["patient_id"], _compute_strata(y), compress(table["patient_id"], split == "test"))
-    if keep_split:
-        return split, folds
-    lowest = folds[folds >= 0].min(initial=splits.FOLDS)
-    return _label_splits(np.where(split == "test", "test", "train"), folds, options.fold or str(lowest))
-
-
-def _label_splits(split: np.ndarray, folds: np.ndarray, validation_fold: str) -> tuple[np.ndarray, np.ndarray]:
-    return (split if validation_fold == "none" else np.where(folds == int(validation_fold), "val", split)), folds
-
-
-def _hold_out_value(table: Table, column: str, index: int | None, y: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Return the mask of scans with the value at `index`, and folds for the patients who have no such scan."""
-    values = list_outer_values(table, column)
-    if index is None or not 0 <= index < len(values):
-        raise InputError(f"--outer-column {column} needs an --outer-fold in 0..{len(values) - 1}")
-    is_test = encode_ids(table[column]) == index
-    test_patients = compress(table["patient_id"], is_test)
-    return is_test, draw_folds(table["patient_id"], _compute_nested_strata(table, y), test_patients)
+        value_count = len(list_outer_values(table, options.outer_column))
+        if options.outer_fold not in range(value_count):
+            raise InputError(f"--outer-column {options.outer_column} needs an --outer-fold in 0..{value_count - 1}")
+        is_test = encode_ids(table[options.outer_column]) == options.outer_fold
+        folds = draw_folds(patients, _compute_nested_strata(table, y), compress(patients, is_test))
+        split = np.select([is_test, folds < 0], ["test", ""], "train")
+        default_fold = 0
+    elif options.outer_fold is not None:
+        folds = draw_folds(patients, _compute_nested_strata(table, y))
+        split = np.where(folds == options.outer_fold, "test", "train")
+        folds[split == "test"] = -1
+        default_fold = (options.outer_fold + 1) % splits.FOLDS
+    else:
+        split = read_split(table)
+        table.reject_rows(split == "", "split", "is blank; it must be train, val or test")
+        keep_split = options.fold is None and ("val" in split or not ("fold" in table or options.must_validate))
+        folds = np.full(len(table), -1)
+        with suppress(InputError) if keep_split or options.fold == "none" else nullcontext():  # `fold` is not needed
+            folds = _read_folds(table, split) if "fold" in table else folds
+        if len(np.unique(folds[folds >= 0])) < 2:
+            folds = draw_folds(patients, _compute_strata(y), compress(patients, split == "test"))
+        if keep_split:
+            return split, folds
+        split[split == "val"] = "train"
+        default_fold = folds[folds >= 0].min(initial=splits.FOLDS)
+    if options.fold != "none":
+        split[folds == int(options.fold or default_fold)] = "val"
+    return split, folds
 
 
 def _read_folds(table: Table, split: np.ndarray) -> np.ndarray:
     """Return each scan's fold in the manifest, or -1. Folds with numbers outside 0..4 are renumbered from 0."""
-    if "fold" not in table:
-        return np.full(len(table), -1)
     numbers = np.where(split == "test", np.nan, table.read_numbers("fold"))
     used = np.unique(numbers[~np.isnan(numbers)])
     if len(used) > splits.FOLDS:
