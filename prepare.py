@@ -10,7 +10,7 @@ python prepare.py --dataset mimic --root mimic-cxr-jpg --mimic-iv mimic-iv --out
 
 import argparse
 import functools
-import math
+import json
 import os
 from collections.abc import Mapping, Sequence
 from datetime import date
@@ -21,14 +21,14 @@ import numpy as np
 
 from cohort import exports, public_data, splits, timeline
 from cohort.labels import ADVERSE, OTHER_EVENTS, TASKS, WINDOWS, is_lateral, label_scans, normalize_event_name
-from cohort.manifest import format_exclusions
+from cohort.manifest import EXCLUSIONS_COLUMN
 from cohort.timeline import Cohort
 from utils import cli, times
 from utils.cli import InputError
 from utils.files import protect_inputs
 from utils.tables import encode_ids, match_names, write_table
 
-UNCERTAIN = {"blank": math.nan, "positive": 1.0, "negative": 0.0}
+UNCERTAIN = {"blank": np.nan, "positive": 1.0, "negative": 0.0}
 EXPORT_FLAGS = ("events", "patients", "image_root", "columns", "where", "na_values", "time_format", "test_after")
 
 
@@ -157,7 +157,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         **cohort.findings,
         "ed": cohort.ed,
         "stay_id": cohort.stays,
-        **format_exclusions(cohort.excluded, len(cohort.paths)),
+        EXCLUSIONS_COLUMN: [json.dumps(cohort.excluded)] + [""] * (len(cohort.paths) - 1) if cohort.excluded else None,
     }
     manifest: dict[str, Any] = {name: values for name, values in columns.items() if values is not None}
     for name in cohort.columns:

@@ -3,7 +3,7 @@
 import json
 import re
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import nullcontext, suppress
 from itertools import compress
 from pathlib import Path
@@ -156,24 +156,15 @@ def read_hours(table: Table, time_format: str | None) -> np.ndarray:
     return times.compute_elapsed_hours(patients, scan_times)
 
 
-def format_exclusions(counts: Mapping[str, int], scan_count: int) -> dict[str, list[str]]:
-    """Return the manifest column that `count_exclusions` reads, or no column if nothing was excluded."""
-    return {EXCLUSIONS_COLUMN: [json.dumps(counts)] + [""] * (scan_count - 1)} if counts else {}
-
-
 def count_exclusions(table: Table) -> dict[str, int]:
     """Return the number of source rows that prepare.py excluded from this manifest, by reason."""
-
-    def parse_counts(cell: str) -> dict[str, int]:
-        try:
-            return {reason: int(count) for reason, count in json.loads(cell or "{}").items()}
-        except (ValueError, TypeError, AttributeError):
-            raise ValueError("is not a JSON object of counts; run prepare.py again") from None
-
     counts = Counter[str]()
-    if EXCLUSIONS_COLUMN in table:
-        for cell_counts in filter(None, table.convert_column(EXCLUSIONS_COLUMN, parse_counts)):
-            counts.update(cell_counts)
+    for row, cell in enumerate(table[EXCLUSIONS_COLUMN] if EXCLUSIONS_COLUMN in table else ()):
+        try:
+            counts.update({reason: int(count) for reason, count in json.loads(cell).items()} if cell else {})
+        except (ValueError, TypeError, AttributeError, OverflowError):
+            message = "is not a JSON object of counts; run prepare.py again"
+            raise table.make_error(row, EXCLUSIONS_COLUMN, message) from None
     return dict(counts)
 
 
