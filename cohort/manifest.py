@@ -16,7 +16,7 @@ from cohort import clinical, splits, timeline
 from cohort.labels import ADVERSE, HOURS_SUFFIX, WINDOWS, has_exact_times, is_lateral, parse_label, read_observed_hours
 from utils import times
 from utils.cli import InputError
-from utils.tables import MISSING_ID_TOKENS, Table, encode_ids, read_table, to_snake_case
+from utils.tables import MISSING_ID_TOKENS, Table, encode_ids, match_names, read_table, to_snake_case
 
 NIH_FINDINGS = (
     "atelectasis cardiomegaly effusion infiltration mass nodule pneumonia pneumothorax consolidation edema "
@@ -187,13 +187,11 @@ def read_split(table: Table) -> np.ndarray:
 
 def list_outer_values(table: Table, column: str) -> list[str]:
     """Return the sorted distinct values of `column`, such as sites. Each is the test split of one outer fold."""
-    cells = table[column]
-    for row, cell in enumerate(cells):
-        if cell.lower() in MISSING_ID_TOKENS:
-            raise table.make_error(row, column, "is missing; --outer-column needs a value for every scan")
-    values = sorted(set(cells))
+    message = "is missing; --outer-column needs a value for every scan"
+    table.reject_cells(column, lambda cell: cell.lower() in MISSING_ID_TOKENS, message)
+    values = sorted(set(table[column]))
     prefix = f"--outer-column {column}: {table.path}"
-    has_one_patient_per_value = len(set(zip(cells, table["patient_id"], strict=True))) == len(values)
+    has_one_patient_per_value = len(set(zip(table[column], table["patient_id"], strict=True))) == len(values)
     if to_snake_case(column) in ID_COLUMNS or has_one_patient_per_value:
         raise InputError(f"{prefix} has ids in this column; name one that groups patients, such as the site")
     if not 2 <= len(values) <= MAX_OUTER_VALUES:
@@ -294,11 +292,10 @@ def check_clinical_names(table: Table, names: Sequence[str], labels: Sequence[st
     events = _list_events(table)
     suffixes = ["", HOURS_SUFFIX, *(f"_{window}" for window in WINDOWS)]
     outcomes = [event + suffix for event in events for suffix in suffixes]
-    reserved = Table(table.path, {name: [] for name in [*labels, *RESERVED_COLUMNS, *outcomes]})
     stems = "|".join([OUTCOME_PATTERN, *(re.escape(event) for event in events if event not in ("any", "oxygen"))])
     outcome_name = re.compile(rf"(^|_)({stems})|^(any|oxygen)_(\d+h|ever|time|date|offset)")
     for name in names:
-        if name in reserved:
+        if match_names(name, [*labels, *RESERVED_COLUMNS, *outcomes]):
             raise InputError(f"'{name}' is a label, outcome or id column, and cannot be an input")
         if outcome_name.search(to_snake_case(name)):
             hint = "If its value was known at the time of the scan, rename the column"

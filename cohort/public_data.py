@@ -21,6 +21,7 @@ from utils.times import CALENDAR, DAY, HOUR, Times, convert_days, make_missing_t
 MIMIC_RENAMES = [("patient_id", "subject_id"), ("stay_id", "hadm_id")]  # MIMIC's stay_id column is an ICU stay
 INTUBATION = "224385"  # a MIMIC-IV procedure item, which alone misses most intubations
 VENTILATION = "225792"
+CHEXPERT_PATH = re.compile(r"(?:train|valid)/(patient\d+)/(.+)")  # without the top-level directory, which users rename
 RALO_EXTENT = "Total GEOGRAPHIC"
 SEVERE_EXTENT = 6
 RALO_ROW_COUNT = 2373
@@ -117,15 +118,12 @@ def read_chexpert(root: Path, uncertain: float) -> Cohort:
     base = root.parent if re.search(r"batch \d", root.name) else root
     patterns = ["train/patient*", "valid/patient*", "*batch */patient*", "*batch */*/patient*"]
     directories = {directory.name: directory for pattern in patterns for directory in base.glob(pattern)}
-
-    def parse_path(cell: str) -> re.Match[str]:  # without the top-level directory, which users rename
-        if not (match := re.search(r"(?:train|valid)/(patient\d+)/(.+)", cell.replace("\\", "/"))):
-            raise ValueError("does not look like .../train/patient00001/study1/view1_frontal.jpg")
-        return match
-
+    matches: list[re.Match[str]] = []
     for table in parts:
-        table.read_ids("Path", unique=True)
-    matches = [match for table in parts for match in table.convert_column("Path", parse_path)]
+        found = [CHEXPERT_PATH.search(cell.replace("\\", "/")) for cell in table.read_ids("Path", unique=True)]
+        message = "does not look like .../train/patient00001/study1/view1_frontal.jpg"
+        table.reject_rows([match is None for match in found], "Path", message)
+        matches += filter(None, found)
     patients = [match[1] for match in matches]
     paths = [f"{directories[m[1]]}/{m[2]}" if m[1] in directories else f"{root}/{m[0]}" for m in matches]
     if absent := set(patients) - set(directories):
