@@ -429,12 +429,10 @@ def _build_table(
 
 def _clean_cells(name: str, cells: list[str]) -> list[str]:
     """Remove the ' that escapes a formula, and normalise Unicode so that identical-looking ids join."""
-    joined = "".join(cells)
-    if "'" in joined:
-        cells = [cell[1:] if cell[:1] == "'" and FORMULA.match(cell) else cell for cell in cells]
-    if _normalize_name(name) != "path" and not (joined.isascii() and joined.isprintable()):
-        cells = [unicodedata.normalize("NFC", cell).strip(INVISIBLE_CHARACTERS) for cell in cells]
-    return cells
+    cells = [cell[1:] if cell.startswith("'") and FORMULA.match(cell) else cell for cell in cells]
+    if _normalize_name(name) == "path":
+        return cells
+    return [unicodedata.normalize("NFC", cell).strip(INVISIBLE_CHARACTERS) for cell in cells]
 
 
 def write_table(path: Path, columns: Mapping[str, Iterable[Any]]) -> None:
