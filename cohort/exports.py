@@ -28,6 +28,7 @@ END_EVENTS = ("discharge", "mortality", "censored")
 STAY_EVENTS = ("admission", "discharge", "censored")  # every patient may have one, at any offset
 FLAG_TOKENS = BOOLEAN_TOKENS | {"1": 1.0, "1.0": 1.0, "0": 0.0, "0.0": 0.0}
 CONDITION = re.compile(r"([^=]+?)(!=|<=|>=|=|[<>](?!.*=))(.*)")  # in 'BMI>30=Y', the column's name holds the >
+TOTAL_ROW = re.compile(r"(grand |sub)?totals?:?", re.I)  # the sum of a 0/1 column would be parsed as a time
 COMPARISONS = {"<": np.less, "<=": np.less_equal, ">": np.greater, ">=": np.greater_equal}
 
 
@@ -454,11 +455,13 @@ def _parse_times(table: Table, column: str, schema: Schema, has_scan_times: bool
     unknown = [cell.casefold() in tables.UNKNOWN_TOKENS for cell in table[column]]
     status = np.select([flags == 1, flags == 0, unknown], ["yes", "no", "unknown"], "")
     is_time = (status == "") & ~_find_matching_cells(table[column], schema.time_columns.get(column, []))
-    table = table.replace_columns({column: np.where(is_time, np.array(table[column], object), "").tolist()})
+    time_cells = np.where(is_time, np.array(table[column], object), "").tolist()
+    table = table.replace_columns({"patient_id": table["patient_id"], column: time_cells})
 
-    cells = set(compress(table[column], _find_filled_cells(table[column])))
+    cells = set(compress(time_cells, _find_filled_cells(time_cells)))
     is_numeric = cells and all(NUMBER.fullmatch(cell) and len(cell) < 8 for cell in cells)  # 20200314 is a date
     if is_numeric and column not in schema.time_columns:
+        table.reject_cells("patient_id", TOTAL_ROW.fullmatch, "marks a row of totals, not a patient; remove the row")
         values = table.read_numbers(column)
         is_largest = values == np.nanmax(values)
         hint = f"pass {schema.format_flag(column, 'YES/NO')} with the codes for yes and no, or use --na-values"

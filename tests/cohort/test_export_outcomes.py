@@ -171,3 +171,10 @@ def test_durations_beside_an_empty_status_column_are_rejected(tmp_path):
     flags = ["--columns", "icu=duration", "icu=status"]
     message = run_prepare(tmp_path, OFFSET_SCANS, None, *flags, patients=patients, runner=get_error_message)
     assert "icu=status has no values" in message
+
+
+def test_a_row_of_totals_in_a_survival_table_is_named_in_the_error(tmp_path):
+    patients = "patient_id,duration,status|A,36,1|B,50,1|C,200,0|Total,286,2"
+    flags = ["--columns", "icu=duration", "icu=status"]
+    message = run_prepare(tmp_path, OFFSET_SCANS, None, *flags, patients=patients, runner=get_error_message)
+    assert "line 5: patient_id 'Total' marks a row of totals" in message
