@@ -168,10 +168,10 @@ def compute_censoring_weights(
     if not (is_blank & has_time).any():
         return weights
     hours, is_censored = hours[has_time], is_blank[has_time]
-    covariates = np.zeros((len(hours), 0))
-    if scores is not None:  # Legendre polynomials of the ranks are bounded, and independent of the score's scale
-        quantiles = (scipy.stats.rankdata(np.nan_to_num(np.asarray(scores)[has_time])) - 0.5) / len(hours)
-        covariates = np.polynomial.legendre.legvander(2 * quantiles - 1, len(COX_PRIOR_STDS))[:, 1:] * COX_PRIOR_STDS
+    scores = np.zeros(len(y)) if scores is None else np.nan_to_num(scores)
+    # Legendre polynomials of the ranks are bounded, and independent of the score's scale.
+    quantiles = (scipy.stats.rankdata(scores[has_time]) - 0.5) / len(hours)
+    covariates = np.polynomial.legendre.legvander(2 * quantiles - 1, len(COX_PRIOR_STDS))[:, 1:] * COX_PRIOR_STDS
     if are_midpoints:  # add a copy of the cohort in which censoring comes first
         hours = np.append(hours, np.where(is_censored, np.nextafter(hours, -np.inf), hours))
         is_censored, covariates = np.tile(is_censored, 2), np.tile(covariates, (2, 1))
@@ -202,10 +202,8 @@ def _fit_cumulative_hazards(hours: np.ndarray, is_censored: np.ndarray, covariat
         loss = np.log(at_risk).sum() - log_ratios[is_censored].sum() + coefficients @ coefficients / 2
         return loss / len(at_risk), ((ratios * hazards - is_censored) @ covariates + coefficients) / len(at_risk)
 
-    ratios = np.ones(len(hours))
-    if count := covariates.shape[1]:
-        fit = scipy.optimize.minimize(compute_loss_and_gradient, np.zeros(count), jac=True)
-        ratios = np.exp((covariates @ fit.x).clip(-100, 100))
+    fit = scipy.optimize.minimize(compute_loss_and_gradient, np.zeros(covariates.shape[1]), jac=True)
+    ratios = np.exp((covariates @ fit.x).clip(-100, 100))
     censored, remaining = sum_risk_sets(ratios)
     increments = tie_counts / censored * np.log1p(censored / remaining.clip(1e-200))  # Kaplan-Meier's, for ratios of 1
     return ratios * np.append(0, increments.cumsum())[passed_counts]
