@@ -59,9 +59,8 @@ class PredictionTable(NamedTuple):
         if "leakage" not in self.table:
             return np.full(len(self.table), held_out.UNCHECKED if "model_id" in self.table else "", object)
         cells = np.array(["" if cell.lower() == "na" else cell.lower() for cell in self.table["leakage"]], object)
-        if (invalid := ~np.isin(cells, ["", *LEAKAGE_VALUES])).any():
-            message = f"must be blank or one of {', '.join(LEAKAGE_VALUES)}"
-            raise self.table.make_error(int(invalid.argmax()), "leakage", message)
+        message = f"must be blank or one of {', '.join(LEAKAGE_VALUES)}"
+        self.table.reject_rows(~np.isin(cells, ["", *LEAKAGE_VALUES]), "leakage", message)
         return cells
 
 
@@ -85,5 +84,5 @@ def read_score_column(table: Table, column: str, required: bool = True) -> np.nd
         scores = table.read_numbers(column, required=required)
     if (code := find_sentinel(scores)) is not None and not np.isin(scores[~np.isnan(scores)], (-1, 0, 1)).all():
         message = "looks like a missing-value code; remove the row, or blank the cell of a reader"
-        raise table.make_error(int((scores == code).argmax()), column, message)
+        table.reject_rows(scores == code, column, message)
     return scores

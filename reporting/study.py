@@ -119,15 +119,13 @@ class Study:
 
     def _add_file(self, model: str, run_index: int, file: PredictionTable) -> None:
         rows = np.searchsorted(self.scan_ids, np.array(file.scans, object))
-        if (repeated := self.run_indices[model][rows] >= 0).any():
-            raise file.table.make_error(int(repeated.argmax()), "scan_id", "is scored by an earlier outer fold too")
+        file.table.reject_rows(self.run_indices[model][rows] >= 0, "scan_id", "is scored by an earlier outer fold too")
         self.run_indices[model][rows] = run_index
         self.leakage_cells[model][rows] = cells = file.read_leakage()
         is_held_out = held_out.is_held_out(cells)  # predict.py blanks the labels of the other scans
         for label in [label for label in self.y_true if label in file.table]:
             y = file.table.read_flags(label)
-            if (differs := np.abs(y - self.y_true[label][rows]) == 1).any():
-                raise file.table.make_error(int(differs.argmax()), label, "differs from that in an earlier file")
+            file.table.reject_rows(y == 1 - self.y_true[label][rows], label, "differs from that in an earlier file")
             self.y_true[label][rows] = np.fmax(y, self.y_true[label][rows])  # fmax ignores NaN
             self._is_matched[rows] = True
             self._has_cell[label][rows] |= is_held_out | ~np.isnan(y)
