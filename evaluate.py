@@ -71,7 +71,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     if args.sensitivity:
         fits.select_thresholds(study, args.sensitivity)
     if args.baseline:
-        fits.add_baseline(study, args.baseline, args.sensitivity)
+        fits.add_baseline(study, args.baseline)
 
     # The reader study (4.6) compares everyone on the same scans, and adds the readers' average.
     if len(study.readers) > 1:
@@ -91,8 +91,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         "operating_points": analysis.compute_operating_points(metric_rows) if args.sensitivity else [],
         "agreement": analysis.compute_agreement(),
     }
-    options = output.ReportOptions(references, args.baseline, args.by, args.sensitivity)
-    output.write_report(args.out, analysis, results, options)
+    output.write_report(args.out, analysis, results, references, args.by)
 
 
 if __name__ == "__main__":

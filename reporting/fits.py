@@ -25,6 +25,7 @@ from utils.tables import Table, encode_ids, to_snake_case
 
 def select_thresholds(study: Study, sensitivity: float) -> None:
     """Set `study.thresholds`, with one threshold for each run and label."""
+    study.sensitivity = sensitivity
     for model, runs in study.models.items():
         study.thresholds[model] = {label: study.make_array() for label in study.get_labels(model)}
         is_declared = origin.has_declaration(study, model)
@@ -58,7 +59,7 @@ def _weight_events(file: PredictionTable, label: str, usable: np.ndarray, manife
     return np.array([scores, weights])[:, y == 1]
 
 
-def add_baseline(study: Study, columns: Sequence[str], sensitivity: float | None) -> None:
+def add_baseline(study: Study, columns: Sequence[str]) -> None:
     """For each label, mirror the splits of the model that scores the most scans, with one fit for each of its runs."""
     assert study.manifest is not None
     if BASELINE in study.scores:
@@ -67,6 +68,7 @@ def add_baseline(study: Study, columns: Sequence[str], sensitivity: float | None
     if len(absent := study.scan_ids[(study.manifest_rows < 0) & study.get_scored_mask(*study.models)]):
         raise InputError(f"--baseline: {study.manifest.path} lacks {len(absent):,} scored scans, such as {absent[0]}")
     manifest = _add_earlier_scan_counts(study.manifest, columns)
+    study.baseline_columns = columns
     scores = study.scores[BASELINE] = defaultdict(study.make_array)
     thresholds = study.thresholds[BASELINE] = defaultdict(study.make_array)
     study.run_indices[BASELINE] = study.make_array(-1)
@@ -100,7 +102,7 @@ def add_baseline(study: Study, columns: Sequence[str], sensitivity: float | None
             x_train = clinical.encode_columns(source, inputs)[train].astype(float)
             x_scored = clinical.encode_columns(manifest, inputs)[rows].astype(float)
             for label in labels:
-                if fit := _fit_label(source, label, train, x_train, x_scored, sensitivity):
+                if fit := _fit_label(source, label, train, x_train, x_scored, study.sensitivity):
                     scores[label][scored], thresholds[label][scored] = fit
     if not scores:
         raise InputError(f"--baseline: no training scan in the manifest has a known {' or '.join(study.labels)}")

@@ -69,7 +69,7 @@ def describe_tests(study: Study, results: Results, labels: list[str], references
     """Yield a paragraph on `labels` for each comparator: chance, a single reference, and the baseline."""
     tests = [(row["model"], "chance", row, row["auc"] - 0.5, row["p_chance_holm"]) for row in results["metrics"]]
     for row in results["comparisons"]:
-        if row["b"] == BASELINE and BASELINE not in study.models:
+        if row["b"] == BASELINE and study.baseline_columns:
             tests.append((row["a"], "the no-image baseline", row, row["difference"], row["p_holm"]))
         elif [row["a"]] == references:
             tests.append((row["b"], row["a"], row, -row["difference"], row["p_holm"]))
@@ -198,14 +198,14 @@ def describe_undefined_metrics(rows: Sequence[Row]) -> list[str]:
     return [f"For {join_words(names)}: {text}." for text, names in models.items()]
 
 
-def describe_models(study: Study, baseline_columns: Sequence[str]) -> Iterator[str]:
+def describe_models(study: Study) -> Iterator[str]:
     """Yield a paragraph on how each model was made. What a run did is read only from its summary.json."""
     yield from (" ".join(_describe_model(name, runs)) for name, runs in study.models.items() if runs[0].directory)
     if names := [name for name, runs in study.models.items() if not runs[0].directory]:
         yield f"The scores of {join_words(names)} were read from files, with no record of how they were made."
-    if baseline_columns:
+    if columns := study.baseline_columns:
         yield (
-            f"The baseline is a logistic regression (L2 penalty, C = 1) on {join_words(baseline_columns)}, with inputs "
+            f"The baseline is a logistic regression (L2 penalty, C = 1) on {join_words(columns)}, with inputs "
             "standardised, and missing values marked and set to the mean. It was fitted to the training patients of "
             "the model that scores the most scans (where those are not recorded, to unscored patients outside the test "
             "split), and no fit scored a patient that it was trained on."
@@ -273,7 +273,7 @@ def _describe_fit(run: RunRecord) -> Iterator[str]:
             yield f"It excluded {_format_count(count, title)}: {EXCLUSION_DESCRIPTIONS[status]}"
 
 
-def describe_statistics(analysis: Analysis, rows: Sequence[Row], sensitivity: float | None) -> Iterator[str]:
+def describe_statistics(analysis: Analysis, rows: Sequence[Row]) -> Iterator[str]:
     """Yield a paragraph for each statistical method that `rows` of metrics.csv needed."""
     study = analysis.study
     unit = analysis.unit
@@ -308,7 +308,7 @@ def describe_statistics(analysis: Analysis, rows: Sequence[Row], sensitivity: fl
         yield "Where only the window of a follow-up time was known, the time was placed in the middle of that window."
     if any("first_scan_auc" in row for row in rows):
         yield "For outcomes without a time, the AUC is also given for each patient's earliest or first listed scan."
-    if sensitivity:
+    if sensitivity := study.sensitivity:
         yield (
             f"Thresholds were fixed for a sensitivity of {sensitivity:g} by validation or cross-validation, never on "
             f"the scans to which they apply. Operating points have Wilson intervals, clustered by {unit}."

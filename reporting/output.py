@@ -37,13 +37,6 @@ table { break-inside: avoid } h2, h3, p:has(+ table, img) { break-after: avoid }
 """
 
 
-class ReportOptions(NamedTuple):
-    references: list[str]
-    baseline_columns: list[str]
-    subgroup_columns: list[str]
-    sensitivity: float | None
-
-
 class ReportFigure(NamedTuple):
     name: str  # of its PNG and PDF files
     caption: str
@@ -53,12 +46,12 @@ Block = str | list[str] | ReportTable | ReportFigure  # a str is a paragraph, an
 Sections = dict[str, Sequence[Block]]  # by heading
 
 
-def write_report(out: Path, analysis: Analysis, results: Results, options: ReportOptions) -> None:
+def write_report(out: Path, analysis: Analysis, results: Results, references: list[str], by_columns: list[str]) -> None:
     with OutputDirectory(out, "report").replace_files(delete_stale=True) as directory:
         for name, rows in results.items():
             if rows or name == "comparisons":
                 write_rows(directory / f"{name}.csv", CSV_COLUMNS[name], rows)
-        sections = _build_sections(analysis, results, options, directory)
+        sections = _build_sections(analysis, results, references, by_columns, directory)
         tables = [block for block in itertools.chain(*sections.values()) if isinstance(block, ReportTable)]
         write_text(directory / "tables.tex", "\n".join(map(_render_latex_table, tables)))
         markdown = _render_markdown(sections)
@@ -83,11 +76,12 @@ def _is_installed(module: str, output: str) -> bool:
         return False
 
 
-def _build_sections(analysis: Analysis, results: Results, options: ReportOptions, figure_directory: Path) -> Sections:
+def _build_sections(
+    analysis: Analysis, results: Results, references: list[str], by_columns: list[str], figure_directory: Path
+) -> Sections:
     """Draw the figures, and return the report's content."""
     study = analysis.study
     metric_rows = results["metrics"]
-    references = options.references
     main_labels, *other_groups = layout.group_labels(metric_rows)
     captions = {}
     if _is_installed("matplotlib", "figures"):
@@ -125,17 +119,14 @@ def _build_sections(analysis: Analysis, results: Results, options: ReportOptions
         ],
         "Limitations": [list(narrative.describe_limitations(study, metric_rows))],
         "Cohort": [
-            *layout.build_cohort_tables(study, options.baseline_columns + options.subgroup_columns),
+            *layout.build_cohort_tables(study, [*study.baseline_columns, *by_columns]),
             layout.build_outcome_table(study),
             *get_figures("event_counts"),
         ],
         "Results in detail": main_tables[1:] + layout.build_agreement_tables(results["agreement"]),
         "Figures": get_figures("roc", "calibration", "decision_curve", "risk_by_outcome", "training"),
         "Other outcomes": [table for labels in other_groups for table in build_results(labels)],
-        "Methods": [
-            *narrative.describe_models(study, options.baseline_columns),
-            *narrative.describe_statistics(analysis, metric_rows, options.sensitivity),
-        ],
+        "Methods": [*narrative.describe_models(study), *narrative.describe_statistics(analysis, metric_rows)],
         "Notes": [notes if main_labels else []],
     }
 

@@ -97,6 +97,8 @@ class Study:
 
         self.scores: dict[str, dict[str, np.ndarray]] = {source.name: {} for source in sources}  # by model and label
         self.thresholds: dict[str, dict[str, np.ndarray]] = {}  # by model and label
+        self.sensitivity: float | None = None  # the target of `thresholds`
+        self.baseline_columns: Sequence[str] = ()  # the inputs of the model BASELINE
         self.exclusions: dict[str, dict[str, np.ndarray]] = defaultdict(dict)  # masks by model and reason
         self.leakage_cells = {name: self.make_array("").astype(object) for name in self.scores}
         self.run_indices = {name: self.make_array(-1) for name in self.scores}  # the run that scored a scan, or -1
