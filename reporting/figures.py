@@ -225,17 +225,14 @@ def _plot_event_counts(axes: Axes, counts: dict[str, int]) -> None:
 
 def _read_training_curves(study: Study, styles: Mapping[str, Row]) -> dict[str, list[tuple[np.ndarray, Row]]]:
     """Return the epochs and values of each run or fold, with its model's style, by panel title."""
-    logs = []
+    curves = defaultdict(list)
     for model, runs in study.models.items():
         for directory in (path.parent for run in runs for path in run.validation_files):
-            log = read_log(directory)
-            if any(line.get("epoch") for line in log):  # a solved classifier has only epoch 0
-                logs.append((model, [read_json(directory / "summary.json").get("epoch_zero") or {}, *log]))
-    curves = defaultdict(list)
-    for key, title in LOG_TITLES.items():
-        for model, log in logs:
-            if points := [(line["epoch"], line[key]) for line in log if line.get(key) is not None]:
-                curves[title].append((np.transpose(points), styles[model]))
+            log = [read_json(directory / "summary.json").get("epoch_zero") or {}, *read_log(directory)]
+            for key, title in LOG_TITLES.items():
+                points = [(line["epoch"], line[key]) for line in log if line.get(key) is not None]
+                if any(epoch for epoch, _ in points):  # a solved classifier has only epoch 0
+                    curves[title].append((np.transpose(points), styles[model]))
     return curves
 
 
