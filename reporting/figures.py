@@ -61,7 +61,7 @@ def write_figures(analysis: Analysis, metric_rows: list[Row], labels: list[str],
         for index, model in enumerate(study.scores)
     }
     rows = [row for label in labels for row in metric_rows if row["label"] == label and not np.isnan(row["auc"])]
-    rows = [row | {"style": styles[row["model"]]} for row in rows]
+    rows = [row | {"style": styles[row["model"]], "panel": format_label(row["label"])} for row in rows]
     curve_rows = [row for row in rows if row["label"] in labels[:4] and row["label"] != "mean"]
     risk_rows = [row for row in curve_rows if metrics.are_probabilities(row["sample"].scores)]
     risk_rows = [row | {"curve": metrics.compute_calibration_curve(row["sample"])} for row in risk_rows]
@@ -70,10 +70,10 @@ def write_figures(analysis: Analysis, metric_rows: list[Row], labels: list[str],
         figures = {
             "forest": _draw_forest_plot(rows, list(study.scores)) if rows else None,
             "event_counts": _draw_panels(_plot_event_counts, _count_events(study)),
-            "roc": _draw_panels(_plot_roc, _group_by_label(curve_rows)),
-            "calibration": _draw_panels(_plot_calibration, _group_by_label(r for r in risk_rows if r["curve"].size)),
-            "decision_curve": _draw_panels(_plot_decision_curve, _group_by_label(_share_scans(analysis, risk_rows))),
-            "risk_by_outcome": _draw_panels(_plot_risk_by_outcome, _group_by_label(risk_rows)),
+            "roc": _draw_panels(_plot_roc, curve_rows),
+            "calibration": _draw_panels(_plot_calibration, [row for row in risk_rows if row["curve"].size]),
+            "decision_curve": _draw_panels(_plot_decision_curve, _share_scans(analysis, risk_rows)),
+            "risk_by_outcome": _draw_panels(_plot_risk_by_outcome, risk_rows),
             "training": _draw_panels(_plot_training_curves, _read_training_curves(study, styles)),
         }
         for name, figure in figures.items():
@@ -112,9 +112,9 @@ def _draw_forest_plot(rows: Sequence[Row], all_models: Sequence[str]) -> Figure:
     return figure
 
 
-def _draw_panels(plot: Callable[[Axes, Any], None], panels: Mapping[str, Any]) -> Figure | None:
-    """Call `plot` on the data of each panel, by title. Margins are fixed, since a layout engine is slow."""
-    if not panels:
+def _draw_panels(plot: Callable[[Axes, Sequence[Row]], None], data: Iterable[Row]) -> Figure | None:
+    """Call `plot` on the rows of each `panel`, which is its title. Margins are fixed, since a layout engine is slow."""
+    if not (panels := group_values((row["panel"], row) for row in data)):
         return None
     rows, columns = (2, 2) if len(panels) == 4 else (1, len(panels))
     figure = Figure((PANEL_INCHES * columns, PANEL_INCHES * rows))
@@ -130,10 +130,6 @@ def _draw_panels(plot: Callable[[Axes, Any], None], panels: Mapping[str, Any]) -
     figure.legend(handles=list(handles.values()), loc="upper left", bbox_to_anchor=(scale, 1 - 0.09 / rows))
     figure.subplots_adjust(scale * 0.18 / columns, 0.14 / rows, scale * (1 - 0.05 / columns), 1 - 0.09 / rows, 0.3, 0.3)
     return figure
-
-
-def _group_by_label(rows: Iterable[Row]) -> dict[str, list[Row]]:
-    return group_values((format_label(row["label"]), row) for row in rows)
 
 
 def _plot_roc(axes: Axes, rows: Sequence[Row]) -> None:
@@ -194,10 +190,10 @@ def _plot_risk_by_outcome(axes: Axes, rows: Sequence[Row]) -> None:
     axes.set(xticks=[0, 1], xticklabels=["No event", "Event"], xlim=(-0.5, 1.5), ylabel="Predicted risk")
 
 
-def _count_events(study: Study) -> dict[str, dict[str, int]]:
-    """Return the manifest's number of positive scans by panel title and label. Equal tasks share a panel."""
+def _count_events(study: Study) -> Iterator[Row]:
+    """Yield the manifest's number of positive scans for each task and label. Equal tasks share a panel."""
     if (manifest := study.manifest) is None:
-        return {}
+        return
     has_oxygen = any(label.startswith("oxygen_") for label in study.labels)
     tasks = defaultdict(list)  # by their number of scans and their counts
     for task in [task for task in TASKS if task in manifest and (task != "orp" or has_oxygen)] or ["Cohort"]:
@@ -205,11 +201,13 @@ def _count_events(study: Study) -> dict[str, dict[str, int]]:
         flags = {name: manifest.read_flags(name, uncertain=np.nan) for name in get_label_names(manifest, task)}
         counts = tuple((label, int(np.nansum(y[in_task]))) for label, y in flags.items() if not np.isnan(y).all())
         tasks[in_task.sum(), counts].append(task.upper() if task in TASKS else task)
-    return {f"{', '.join(names)}: {total:,} scans": dict(counts) for (total, counts), names in tasks.items() if counts}
+    for (total, counts), names in tasks.items():
+        yield from (dict(panel=f"{', '.join(names)}: {total:,} scans", label=label, count=n) for label, n in counts)
 
 
-def _plot_event_counts(axes: Axes, counts: dict[str, int]) -> None:
+def _plot_event_counts(axes: Axes, rows: Sequence[Row]) -> None:
     """Plot a panel of the paper's Figure 1."""
+    counts = {row["label"]: row["count"] for row in rows}
     events = list(dict.fromkeys(map(get_event, counts)))
     windows = [window for window in WINDOWS if any(f"{event}_{window}" in counts for event in events)]
     width = 0.8 / len(events)
@@ -223,21 +221,19 @@ def _plot_event_counts(axes: Axes, counts: dict[str, int]) -> None:
     axes.locator_params("y", integer=True)
 
 
-def _read_training_curves(study: Study, styles: Mapping[str, Row]) -> dict[str, list[tuple[np.ndarray, Row]]]:
-    """Return the epochs and values of each run or fold, with its model's style, by panel title."""
-    curves = defaultdict(list)
+def _read_training_curves(study: Study, styles: Mapping[str, Row]) -> Iterator[Row]:
+    """Yield the epochs and values of each of LOG_TITLES, for each run or fold."""
     for model, runs in study.models.items():
         for directory in (path.parent for run in runs for path in run.validation_files):
             log = [read_json(directory / "summary.json").get("epoch_zero") or {}, *read_log(directory)]
             for key, title in LOG_TITLES.items():
                 points = [(line["epoch"], line[key]) for line in log if line.get(key) is not None]
                 if any(epoch for epoch, _ in points):  # a solved classifier has only epoch 0
-                    curves[title].append((np.transpose(points), styles[model]))
-    return curves
+                    yield dict(panel=title, points=np.transpose(points), style=styles[model])
 
 
-def _plot_training_curves(axes: Axes, curves: Sequence[tuple[np.ndarray, Row]]) -> None:
-    for points, style in curves:
-        axes.plot(*points, marker=".", linewidth=1, **style)
+def _plot_training_curves(axes: Axes, rows: Sequence[Row]) -> None:
+    for row in rows:
+        axes.plot(*row["points"], marker=".", linewidth=1, **row["style"])
     axes.locator_params("x", integer=True, min_n_ticks=1)
     axes.set_xlabel("Epoch")
