@@ -125,8 +125,7 @@ def _fit_label(
         are_midpoints = not has_exact_times(source, label)
         weights = metrics.compute_censoring_weights(y, hours, risks, are_midpoints)[known]
     y = y[known]
-    all_risks = _fit_and_predict(x, y, weights, np.vstack([x, pipeline.transform(x_scored)]))
-    training_risks, risks = np.split(all_risks, [len(x)])
+    risks = _fit_and_predict(x, y, weights, pipeline.transform(x_scored))
     patients = encode_ids(np.array(source["patient_id"], object)[train][known].tolist())
     if not (sensitivity and patients.any() and y.any()):
         return risks, np.nan
@@ -139,7 +138,7 @@ def _fit_label(
     # A category's risk differs a little from fit to fit, so the folds' threshold could lie just above a whole category
     # of the final fit. Transfer the number of unflagged scans instead.
     unflagged_count = np.sum(fold_risks < metrics.find_threshold(sensitivity, fold_risks[y == 1], weights[y == 1]))
-    return risks, float(np.sort(training_risks)[unflagged_count])
+    return risks, float(np.sort(_fit_and_predict(x, y, weights, x))[unflagged_count])
 
 
 def _add_earlier_scan_counts(manifest: Table, columns: Sequence[str]) -> Table:

@@ -206,12 +206,11 @@ def build_cohort_tables(study: Study, used_columns: Sequence[str]) -> list[Repor
         return []
     split = read_split(manifest) if "split" in manifest else np.full(len(manifest), "")
     models_by_task = group_values((study.infer_task(model), model) for model in study.models)
-    flows = {task: _build_flow_rows(study, manifest, split, task, models) for task, models in models_by_task.items()}
     caption = "Each excluded scan is counted under its first reason. The last row needs only one known label."
-    tables = [
-        ReportTable(f"Cohort Flow: {task.upper()}", f"The scans of {join_words(models)}. {caption}", flows[task])
-        for task, models in models_by_task.items()
-    ]
+    tables = []
+    for task, models in models_by_task.items():
+        rows = _build_flow_rows(study, manifest, split, task, models)
+        tables.append(ReportTable(f"Cohort Flow: {task.upper()}", f"Scans of {join_words(models)}. {caption}", rows))
     if all(table.rows == tables[0].rows for table in tables):
         tables = [ReportTable("Cohort Flow", caption, tables[0].rows)]
 
@@ -278,13 +277,12 @@ def _build_flow_rows(study: Study, manifest: Table, split: np.ndarray, task: str
     remaining = np.ones(len(manifest), bool)
     rows.append(["In the manifest", f"{len(manifest):,}", f"{len(set(patients)):,}", ""])
     evaluated = study.to_manifest_mask(study.get_evaluated_mask(*models))
-    counts = rows[-1][1:3]
     for reason, mask in masks.items():
         if (excluded := mask & remaining & ~evaluated).any():
             remaining &= ~excluded
             counts = [f"{remaining.sum():,}", f"{len(set(patients[remaining])):,}"]
             rows.append([f"Excluded: {reason}", *counts, f"{excluded.sum():,}"])
-    return [*rows, ["Held out and scored, with a known outcome", *counts, ""]]
+    return [*rows, ["Held out and scored, with a known outcome", *rows[-1][1:3], ""]]
 
 
 def _summarize_column(manifest: Table, column: str, first_scans: Sequence[np.ndarray]) -> list[list[str]]:
