@@ -101,7 +101,7 @@ def add_baseline(study: Study, columns: Sequence[str]) -> None:
                 clinical.check_training_ranges(manifest, inputs, rows, patient_count, subject="the baseline")
             x_train = clinical.encode_columns(source, inputs)[train].astype(float)
             x_scored = clinical.encode_columns(manifest, inputs)[rows].astype(float)
-            for label in labels:
+            for label in [label for label in labels if f"{label}_score" in study.files[model][run_index].table]:
                 if fit := _fit_label(source, label, train, x_train, x_scored, study.sensitivity):
                     scores[label][scored], thresholds[label][scored] = fit
     if not scores:

@@ -114,11 +114,12 @@ def describe_limitations(study: Study, metric_rows: Sequence[Row]) -> Iterator[s
     if count := max((row.get("unknown", 0) for row in rows), default=0):
         yield f"The outcome is unknown for up to {_format_count(count, 'scan')}. Results use the complete cases."
     y_by_label = study.y_true
+    mask = study.has_cell.get("any_ever", False)  # an outer fold may omit that label
     if (manifest := study.manifest) and "any_ever" in manifest:
-        in_task = get_task_mask(manifest, "mip")
-        y_by_label = {name: manifest.read_flags(name)[in_task] for name in get_label_names(manifest, "mip")}
+        mask = get_task_mask(manifest, "mip")
+        y_by_label = {name: manifest.read_flags(name) for name in get_label_names(manifest, "mip")}
     events = [y == 1 for label, y in y_by_label.items() if get_event(label) not in ("", "any", "oxygen")]
-    if count := np.sum(np.any(events, 0) & np.isnan(y_by_label.get("any_ever", 0))):
+    if count := np.sum(mask & np.any(events, 0) & np.isnan(y_by_label.get("any_ever", 0))):
         yield (
             f"For {_format_count(count, 'scan')} with a known event, 'any' is blank because another of its events is "
             "unknown. To omit that event, run prepare.py with --adverse."
@@ -136,6 +137,9 @@ def _describe_model_limits(study: Study, model: str, metric_rows: Sequence[Row])
             yield f"{_format_count(count, 'scan')} {'is' if count == 1 else 'are'} excluded: {reason}"
     if model in study.models:
         yield from _describe_training_limits(study, model, study.models[model])
+        for label in study.get_labels(model):
+            if count := sum(len(file.scans) for file in study.files[model] if f"{label}_score" not in file.table):
+                yield f"{label} excludes {_format_count(count, 'scan')} of outer folds that lack a class in training"
     rows = [row for row in metric_rows if row["model"] == model and row["label"] != "mean"]
     yield from (f"{row['label']} has {CENSORING_NOTE}" for row in rows if row["note"] == CENSORING_NOTE)
     if any(study.lacks_follow_up_times(model, row["label"]) for row in rows):

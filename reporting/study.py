@@ -69,6 +69,7 @@ class Study:
             later.files[0].table.check_id_spelling("scan_id", earlier.files[0].scans, earlier.files[0].table.path)
         files = [file for source in sources for file in source.files]
         self.models = {source.name: source.runs for source in sources if source.runs}
+        self.files = {source.name: source.files for source in sources}
         self.readers = [source.name for source in sources if not source.runs]
         self.site_models = {name for name, runs in self.models.items() if runs[0].sweep_config.get("outer_column")}
         self.checked_models = {source.name for source in sources if "leakage" in source.files[0].table}
@@ -84,7 +85,9 @@ class Study:
         self._is_matched = self.manifest_rows >= 0
 
         # Ground truth covers the scored labels and their other windows, which tell when a scan was censored.
-        scored_labels = [label for source in sources if source.runs for file in source.files for label in file.labels]
+        # An outer fold may omit a label, so the file with the most labels sets a model's order.
+        model_files = [file for name in self.models for file in sorted(self.files[name], key=lambda f: -len(f.labels))]
+        scored_labels = [label for file in model_files for label in file.labels]
         self.labels = list({to_snake_case(label): label for label in scored_labels}.values())
         if "mean" in self.labels:
             raise InputError("no label may be named 'mean', which denotes the mean over labels; rename its columns")
@@ -93,7 +96,7 @@ class Study:
         self.y_true = {label: self.make_array() for label in [*self.labels, *sorted(windows)]}
         self.observed_hours = {label: self.make_array() for label in self.y_true}
         self.has_exact_hours = {label: self.make_array(False) for label in self.y_true}
-        self._has_cell = {label: self.make_array(False) for label in self.y_true}  # a cell may be blank
+        self.has_cell = {label: self.make_array(False) for label in self.y_true}  # a cell may be blank
 
         self.scores: dict[str, dict[str, np.ndarray]] = {source.name: {} for source in sources}  # by model and label
         self.thresholds: dict[str, dict[str, np.ndarray]] = {}  # by model and label
@@ -111,7 +114,7 @@ class Study:
         self.labels = [name for name in self.labels if name in has_ground_truth or any(name in f.table for f in files)]
         for label in self.labels:
             midpoints = infer_observed_hours(self.y_true, label)
-            np.copyto(self.observed_hours[label], midpoints, where=self._has_cell[label] & ~self.has_exact_hours[label])
+            np.copyto(self.observed_hours[label], midpoints, where=self.has_cell[label] & ~self.has_exact_hours[label])
 
         self.patient_ids = self.read_column("patient_id")
         self.has_patient_ids = bool((self.patient_ids != "").any())
@@ -130,7 +133,7 @@ class Study:
             file.table.reject_rows(y == 1 - self.y_true[label][rows], label, "differs from that in an earlier file")
             self.y_true[label][rows] = np.fmax(y, self.y_true[label][rows])  # fmax ignores NaN
             self._is_matched[rows] = True
-            self._has_cell[label][rows] |= is_held_out | ~np.isnan(y)
+            self.has_cell[label][rows] |= is_held_out | ~np.isnan(y)
             if has_exact_times(file.table, label):
                 hours = read_observed_hours(file.table, label)
                 self.observed_hours[label][rows] = np.fmax(hours, self.observed_hours[label][rows])
@@ -149,7 +152,7 @@ class Study:
         may_copy = self.make_array(self.is_declared)
         for model in self.checked_models:
             may_copy |= (self.run_indices[model] >= 0) & held_out.is_held_out(self.leakage_cells[model])
-        may_copy &= ~np.any(list(self._has_cell.values()), 0) & (rows >= 0)
+        may_copy &= ~np.any(list(self.has_cell.values()), 0) & (rows >= 0)
         for label in [label for label in self.y_true if label in manifest]:
             y, y_true = self._read_manifest_label(label), self.y_true[label]
             if (differs := (rows >= 0) & ~np.isnan(y_true) & (y != y_true)).any():
@@ -157,11 +160,11 @@ class Study:
                 raise manifest.make_error(rows[differs][0], label, message)
             task = {"": "findings", "oxygen": "orp"}.get(get_event(label), "mip" if "mip" in manifest else "sip")
             is_copied = may_copy & get_task_mask(manifest, task)[rows] if may_copy.any() else may_copy
-            self._has_cell[label] |= is_copied
+            self.has_cell[label] |= is_copied
             is_only_in_manifest = label not in self.labels and not any(label in table for table in files)
             np.copyto(y_true, y, where=is_copied | is_only_in_manifest)
             if has_exact_times(manifest, label):
-                lacks_hours = self._has_cell[label] & ~self.has_exact_hours[label] & (rows >= 0)
+                lacks_hours = self.has_cell[label] & ~self.has_exact_hours[label] & (rows >= 0)
                 hours = read_observed_hours(manifest, label)[rows]
                 np.copyto(self.observed_hours[label], hours, where=lacks_hours & (np.isnan(y) == np.isnan(y_true)))
                 self.has_exact_hours[label] |= lacks_hours
@@ -174,8 +177,8 @@ class Study:
     def exclude_unlabelled_scans(self) -> None:
         """Exclude scans with only blank labels, if no file has cells for them or a file withheld a known label."""
         unlabelled = ~self._get_any_known(self.y_true[label] for label in self.labels)
-        lacks_cells = ~np.any(list(self._has_cell.values()), 0)
-        known = [self._has_cell[label] & ~np.isnan(self._read_manifest_label(label)) for label in self.labels]
+        lacks_cells = ~np.any(list(self.has_cell.values()), 0)
+        known = [self.has_cell[label] & ~np.isnan(self._read_manifest_label(label)) for label in self.labels]
         for model in self.scores:
             withheld = self.get_scored_mask(model) & unlabelled & np.any(known, 0)
             has_withheld_scan = np.isin(self.patient_indices, self.patient_indices[withheld])
@@ -271,7 +274,7 @@ class Study:
 
     def lacks_follow_up_times(self, model: str, label: str) -> bool:
         """Return whether a scan that `model` scored has a blank `label` of an event, and no EVENT_observed_hours."""
-        is_blank = self.get_label_mask(label, model) & self._has_cell[label] & np.isnan(self.y_true[label])
+        is_blank = self.get_label_mask(label, model) & self.has_cell[label] & np.isnan(self.y_true[label])
         return bool(get_event(label)) and not self.has_exact_hours[label][is_blank].all()
 
     def read_column(self, name: str) -> np.ndarray:
