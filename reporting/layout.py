@@ -209,8 +209,9 @@ def build_cohort_tables(study: Study, used_columns: Sequence[str]) -> list[Repor
     caption = "Each excluded scan is counted under its first reason. The last row needs only one known label."
     tables = []
     for task, models in models_by_task.items():
+        title = f"Cohort Flow: {task.upper()}"
         rows = _build_flow_rows(study, manifest, split, task, models)
-        tables.append(ReportTable(f"Cohort Flow: {task.upper()}", f"Scans of {join_words(models)}. {caption}", rows))
+        tables.append(ReportTable(title, f"The scans of {join_words(models)}. {caption}", rows))
     if all(table.rows == tables[0].rows for table in tables):
         tables = [ReportTable("Cohort Flow", caption, tables[0].rows)]
 

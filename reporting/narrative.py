@@ -16,7 +16,7 @@ from cohort.predictions import read_predictions
 from reporting import origin
 from reporting.analysis import CENSORING_NOTE, NO_GROUND_TRUTH_NOTE, SIGNIFICANCE_LEVEL, Analysis, Results, Row
 from reporting.inputs import RunRecord
-from reporting.layout import format_label, join_words, name_skipped_site
+from reporting.layout import format_label, format_window, join_words, name_skipped_site
 from reporting.study import BASELINE, NOT_SHARED, Study, get_event, get_membership_mask, group_values
 
 MODEL_DESCRIPTIONS = {"finetune_single": "a single-image model", "train_mip": "a multi-image transformer"}
@@ -93,8 +93,10 @@ def _describe_signs(models: Sequence[str], signs: dict[str, int], comparator: st
     clauses = []
     for sign, verb in ((1, beats), (-1, f"{to_be} WORSE than")):
         if labels := [label for label in signs if signs[label] == sign]:
-            scope = f"every {noun}" if len(labels) == len(signs) > 1 else join_words(labels)
-            clauses.append(f"{verb} {comparator} for {scope}")
+            hours = [window.removesuffix(" hours") for window in map(format_window, labels) if " hours" in window]
+            others = [label for label in labels if " hours" not in format_window(label)]
+            scope = join_words([f"{join_words(hours)} hours", *others] if hours else others)
+            clauses.append(f"{verb} {comparator} for {f'every {noun}' if len(labels) == len(signs) > 1 else scope}")
     if not clauses:
         return f"{join_words(models)} {to_be} not shown to beat {comparator}."
     remainder = f"; the other {noun}s are inconclusive" if 0 in signs.values() else ""
