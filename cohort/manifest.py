@@ -3,7 +3,7 @@
 import json
 import re
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import nullcontext, suppress
 from itertools import compress
 from pathlib import Path
@@ -13,21 +13,19 @@ import numpy as np
 
 import metrics
 from cohort import clinical, splits, timeline
-from cohort.labels import (
-    ADVERSE,
-    CHEXPERT_FINDINGS,
-    HOURS_SUFFIX,
-    NIH_FINDINGS,
-    WINDOWS,
-    has_exact_times,
-    is_lateral,
-    parse_label,
-    read_observed_hours,
-)
+from cohort.labels import ADVERSE, HOURS_SUFFIX, WINDOWS, has_exact_times, is_lateral, parse_label, read_observed_hours
 from utils import times
 from utils.cli import InputError
-from utils.tables import MISSING_ID_TOKENS, Table, encode_ids, read_table, to_snake_case
+from utils.tables import MISSING_ID_TOKENS, Table, encode_ids, match_names, read_table, to_snake_case
 
+NIH_FINDINGS = (
+    "atelectasis cardiomegaly effusion infiltration mass nodule pneumonia pneumothorax consolidation edema "
+    "emphysema fibrosis pleural_thickening hernia"
+).split()
+CHEXPERT_FINDINGS = (
+    "no_finding enlarged_cardiomediastinum cardiomegaly lung_opacity lung_lesion edema consolidation pneumonia "
+    "atelectasis pneumothorax pleural_effusion pleural_other fracture support_devices"
+).split()
 FINDINGS = list(dict.fromkeys(NIH_FINDINGS + CHEXPERT_FINDINGS))
 ID_COLUMNS = ("scan_id", "patient_id", "stay_id", "path")
 EXCLUSIONS_COLUMN = "excluded_source_rows"  # one cell holds a JSON object of counts by reason
@@ -158,24 +156,15 @@ def read_hours(table: Table, time_format: str | None) -> np.ndarray:
     return times.compute_elapsed_hours(patients, scan_times)
 
 
-def format_exclusions(counts: Mapping[str, int], scan_count: int) -> dict[str, list[str]]:
-    """Return the manifest column that `count_exclusions` reads, or no column if nothing was excluded."""
-    return {EXCLUSIONS_COLUMN: [json.dumps(counts)] + [""] * (scan_count - 1)} if counts else {}
-
-
 def count_exclusions(table: Table) -> dict[str, int]:
     """Return the number of source rows that prepare.py excluded from this manifest, by reason."""
-
-    def parse_counts(cell: str) -> dict[str, int]:
-        try:
-            return {reason: int(count) for reason, count in json.loads(cell or "{}").items()}
-        except (ValueError, TypeError, AttributeError):
-            raise ValueError("is not a JSON object of counts; run prepare.py again") from None
-
     counts = Counter[str]()
-    if EXCLUSIONS_COLUMN in table:
-        for cell_counts in filter(None, table.convert_column(EXCLUSIONS_COLUMN, parse_counts)):
-            counts.update(cell_counts)
+    for row, cell in enumerate(table[EXCLUSIONS_COLUMN] if EXCLUSIONS_COLUMN in table else ()):
+        try:
+            counts.update({reason: int(count) for reason, count in json.loads(cell).items()} if cell else {})
+        except (ValueError, TypeError, AttributeError, OverflowError):
+            message = "is not a JSON object of counts; run prepare.py again"
+            raise table.make_error(row, EXCLUSIONS_COLUMN, message) from None
     return dict(counts)
 
 
@@ -198,13 +187,11 @@ def read_split(table: Table) -> np.ndarray:
 
 def list_outer_values(table: Table, column: str) -> list[str]:
     """Return the sorted distinct values of `column`, such as sites. Each is the test split of one outer fold."""
-    cells = table[column]
-    for row, cell in enumerate(cells):
-        if cell.lower() in MISSING_ID_TOKENS:
-            raise table.make_error(row, column, "is missing; --outer-column needs a value for every scan")
-    values = sorted(set(cells))
+    message = "is missing; --outer-column needs a value for every scan"
+    table.reject_cells(column, lambda cell: cell.lower() in MISSING_ID_TOKENS, message)
+    values = sorted(set(table[column]))
     prefix = f"--outer-column {column}: {table.path}"
-    has_one_patient_per_value = len(set(zip(cells, table["patient_id"], strict=True))) == len(values)
+    has_one_patient_per_value = len(set(zip(table[column], table["patient_id"], strict=True))) == len(values)
     if to_snake_case(column) in ID_COLUMNS or has_one_patient_per_value:
         raise InputError(f"{prefix} has ids in this column; name one that groups patients, such as the site")
     if not 2 <= len(values) <= MAX_OUTER_VALUES:
@@ -214,48 +201,40 @@ def list_outer_values(table: Table, column: str) -> list[str]:
 
 def _resolve_splits(table: Table, options: SplitOptions, y: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Return each scan's split for this run, and its fold."""
+    patients = table["patient_id"]
     if options.outer_column is not None:
-        is_test, folds = _hold_out_value(table, options.outer_column, options.outer_fold, y)
-        return _label_splits(np.where(is_test, "test", np.where(folds < 0, "", "train")), folds, options.fold or "0")
-    if options.outer_fold is not None:
-        folds = draw_folds(table["patient_id"], _compute_nested_strata(table, y))
-        is_test = folds == options.outer_fold
-        fold = options.fold or str((options.outer_fold + 1) % splits.FOLDS)
-        return _label_splits(np.where(is_test, "test", "train"), np.where(is_test, -1, folds), fold)
-
-    split = read_split(table)
-    if (split == "").any():
-        raise table.make_error(int((split == "").argmax()), "split", "is blank; it must be train, val or test")
-    keep_split = options.fold is None and ("val" in split or not ("fold" in table or options.must_validate))
-    folds = np.full(len(table), -1)
-    with suppress(InputError) if keep_split or options.fold == "none" else nullcontext():  # the column is not needed
-        folds = _read_folds(table, split)
-    if len(np.unique(folds[folds >= 0])) < 2:
-        folds = draw_folds(table["patient_id"], _compute_strata(y), compress(table["patient_id"], split == "test"))
-    if keep_split:
-        return split, folds
-    lowest = folds[folds >= 0].min(initial=splits.FOLDS)
-    return _label_splits(np.where(split == "test", "test", "train"), folds, options.fold or str(lowest))
-
-
-def _label_splits(split: np.ndarray, folds: np.ndarray, validation_fold: str) -> tuple[np.ndarray, np.ndarray]:
-    return (split if validation_fold == "none" else np.where(folds == int(validation_fold), "val", split)), folds
-
-
-def _hold_out_value(table: Table, column: str, index: int | None, y: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Return the mask of scans with the value at `index`, and folds for the patients who have no such scan."""
-    values = list_outer_values(table, column)
-    if index is None or not 0 <= index < len(values):
-        raise InputError(f"--outer-column {column} needs an --outer-fold in 0..{len(values) - 1}")
-    is_test = encode_ids(table[column]) == index
-    test_patients = compress(table["patient_id"], is_test)
-    return is_test, draw_folds(table["patient_id"], _compute_nested_strata(table, y), test_patients)
+        value_count = len(list_outer_values(table, options.outer_column))
+        if options.outer_fold not in range(value_count):
+            raise InputError(f"--outer-column {options.outer_column} needs an --outer-fold in 0..{value_count - 1}")
+        is_test = encode_ids(table[options.outer_column]) == options.outer_fold
+        folds = draw_folds(patients, _compute_nested_strata(table, y), compress(patients, is_test))
+        split = np.select([is_test, folds < 0], ["test", ""], "train")
+        default_fold = 0
+    elif options.outer_fold is not None:
+        folds = draw_folds(patients, _compute_nested_strata(table, y))
+        split = np.where(folds == options.outer_fold, "test", "train")
+        folds[split == "test"] = -1
+        default_fold = (options.outer_fold + 1) % splits.FOLDS
+    else:
+        split = read_split(table)
+        table.reject_rows(split == "", "split", "is blank; it must be train, val or test")
+        keep_split = options.fold is None and ("val" in split or not ("fold" in table or options.must_validate))
+        folds = np.full(len(table), -1)
+        with suppress(InputError) if keep_split or options.fold == "none" else nullcontext():  # `fold` is not needed
+            folds = _read_folds(table, split) if "fold" in table else folds
+        if len(np.unique(folds[folds >= 0])) < 2:
+            folds = draw_folds(patients, _compute_strata(y), compress(patients, split == "test"))
+        if keep_split:
+            return split, folds
+        split[split == "val"] = "train"
+        default_fold = folds[folds >= 0].min(initial=splits.FOLDS)
+    if options.fold != "none":
+        split[folds == int(options.fold or default_fold)] = "val"
+    return split, folds
 
 
 def _read_folds(table: Table, split: np.ndarray) -> np.ndarray:
     """Return each scan's fold in the manifest, or -1. Folds with numbers outside 0..4 are renumbered from 0."""
-    if "fold" not in table:
-        return np.full(len(table), -1)
     numbers = np.where(split == "test", np.nan, table.read_numbers("fold"))
     used = np.unique(numbers[~np.isnan(numbers)])
     if len(used) > splits.FOLDS:
@@ -313,11 +292,10 @@ def check_clinical_names(table: Table, names: Sequence[str], labels: Sequence[st
     events = _list_events(table)
     suffixes = ["", HOURS_SUFFIX, *(f"_{window}" for window in WINDOWS)]
     outcomes = [event + suffix for event in events for suffix in suffixes]
-    reserved = Table(table.path, {name: [] for name in [*labels, *RESERVED_COLUMNS, *outcomes]})
     stems = "|".join([OUTCOME_PATTERN, *(re.escape(event) for event in events if event not in ("any", "oxygen"))])
     outcome_name = re.compile(rf"(^|_)({stems})|^(any|oxygen)_(\d+h|ever|time|date|offset)")
     for name in names:
-        if name in reserved:
+        if match_names(name, [*labels, *RESERVED_COLUMNS, *outcomes]):
             raise InputError(f"'{name}' is a label, outcome or id column, and cannot be an input")
         if outcome_name.search(to_snake_case(name)):
             hint = "If its value was known at the time of the scan, rename the column"

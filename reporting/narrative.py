@@ -69,7 +69,7 @@ def describe_tests(study: Study, results: Results, labels: list[str], references
     """Yield a paragraph on `labels` for each comparator: chance, a single reference, and the baseline."""
     tests = [(row["model"], "chance", row, row["auc"] - 0.5, row["p_chance_holm"]) for row in results["metrics"]]
     for row in results["comparisons"]:
-        if row["b"] == BASELINE and BASELINE not in study.models:
+        if row["b"] == BASELINE and study.baseline_columns:
             tests.append((row["a"], "the no-image baseline", row, row["difference"], row["p_holm"]))
         elif [row["a"]] == references:
             tests.append((row["b"], row["a"], row, -row["difference"], row["p_holm"]))
@@ -116,11 +116,12 @@ def describe_limitations(study: Study, metric_rows: Sequence[Row]) -> Iterator[s
     if count := max((row.get("unknown", 0) for row in rows), default=0):
         yield f"The outcome is unknown for up to {_format_count(count, 'scan')}. Results use the complete cases."
     y_by_label = study.y_true
+    mask = study.has_cell.get("any_ever", False)  # an outer fold may omit that label
     if (manifest := study.manifest) and "any_ever" in manifest:
-        in_task = get_task_mask(manifest, "mip")
-        y_by_label = {name: manifest.read_flags(name)[in_task] for name in get_label_names(manifest, "mip")}
+        mask = get_task_mask(manifest, "mip")
+        y_by_label = {name: manifest.read_flags(name) for name in get_label_names(manifest, "mip")}
     events = [y == 1 for label, y in y_by_label.items() if get_event(label) not in ("", "any", "oxygen")]
-    if count := np.sum(np.any(events, 0) & np.isnan(y_by_label.get("any_ever", 0))):
+    if count := np.sum(mask & np.any(events, 0) & np.isnan(y_by_label.get("any_ever", 0))):
         yield (
             f"For {_format_count(count, 'scan')} with a known event, 'any' is blank because another of its events is "
             "unknown. To omit that event, run prepare.py with --adverse."
@@ -138,6 +139,9 @@ def _describe_model_limits(study: Study, model: str, metric_rows: Sequence[Row])
             yield f"{_format_count(count, 'scan')} {'is' if count == 1 else 'are'} excluded: {reason}"
     if model in study.models:
         yield from _describe_training_limits(study, model, study.models[model])
+        for label in study.get_labels(model):
+            if count := sum(len(file.scans) for file in study.files[model] if f"{label}_score" not in file.table):
+                yield f"{label} excludes {_format_count(count, 'scan')} of outer folds that lack a class in training"
     rows = [row for row in metric_rows if row["model"] == model and row["label"] != "mean"]
     yield from (f"{row['label']} has {CENSORING_NOTE}" for row in rows if row["note"] == CENSORING_NOTE)
     if any(study.lacks_follow_up_times(model, row["label"]) for row in rows):
@@ -198,14 +202,14 @@ def describe_undefined_metrics(rows: Sequence[Row]) -> list[str]:
     return [f"For {join_words(names)}: {text}." for text, names in models.items()]
 
 
-def describe_models(study: Study, baseline_columns: Sequence[str]) -> Iterator[str]:
+def describe_models(study: Study) -> Iterator[str]:
     """Yield a paragraph on how each model was made. What a run did is read only from its summary.json."""
     yield from (" ".join(_describe_model(name, runs)) for name, runs in study.models.items() if runs[0].directory)
     if names := [name for name, runs in study.models.items() if not runs[0].directory]:
         yield f"The scores of {join_words(names)} were read from files, with no record of how they were made."
-    if baseline_columns:
+    if columns := study.baseline_columns:
         yield (
-            f"The baseline is a logistic regression (L2 penalty, C = 1) on {join_words(baseline_columns)}, with inputs "
+            f"The baseline is a logistic regression (L2 penalty, C = 1) on {join_words(columns)}, with inputs "
             "standardised, and missing values marked and set to the mean. It was fitted to the training patients of "
             "the model that scores the most scans (where those are not recorded, to unscored patients outside the test "
             "split), and no fit scored a patient that it was trained on."
@@ -273,7 +277,7 @@ def _describe_fit(run: RunRecord) -> Iterator[str]:
             yield f"It excluded {_format_count(count, title)}: {EXCLUSION_DESCRIPTIONS[status]}"
 
 
-def describe_statistics(analysis: Analysis, rows: Sequence[Row], sensitivity: float | None) -> Iterator[str]:
+def describe_statistics(analysis: Analysis, rows: Sequence[Row]) -> Iterator[str]:
     """Yield a paragraph for each statistical method that `rows` of metrics.csv needed."""
     study = analysis.study
     unit = analysis.unit
@@ -308,7 +312,7 @@ def describe_statistics(analysis: Analysis, rows: Sequence[Row], sensitivity: fl
         yield "Where only the window of a follow-up time was known, the time was placed in the middle of that window."
     if any("first_scan_auc" in row for row in rows):
         yield "For outcomes without a time, the AUC is also given for each patient's earliest or first listed scan."
-    if sensitivity:
+    if sensitivity := study.sensitivity:
         yield (
             f"Thresholds were fixed for a sensitivity of {sensitivity:g} by validation or cross-validation, never on "
             f"the scans to which they apply. Operating points have Wilson intervals, clustered by {unit}."
