@@ -2,15 +2,29 @@ import os
 from pathlib import Path
 
 import pytest
+import sklearn
 import torch
 import torchvision
 from helpers import SMALL_RUN_FLAGS, read_rows, run_script, write_rows
 from torchvision.models.resnet import Bottleneck
 
 from cohort import synthetic
+from reporting import figures, output
 
 torch.set_num_threads(1)  # tests run in parallel
 os.environ["OMP_NUM_THREADS"] = "1"
+
+
+@pytest.fixture(autouse=True)
+def skip_slow_outputs(monkeypatch, request):
+    """Only tests with "figure" or "html" in their name render those parts of a report. No test waits for the disk."""
+    monkeypatch.setattr(os, "fsync", lambda descriptor: None)
+    if "figure" not in request.node.name:
+        monkeypatch.setattr(figures, "write_figures", lambda *_: {})
+    if "html" not in request.node.name:
+        monkeypatch.setattr(output, "_render_html", lambda markdown, directory: markdown)
+    with sklearn.config_context(skip_parameter_validation=True):
+        yield
 
 
 @pytest.fixture(scope="session")

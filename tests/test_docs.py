@@ -11,6 +11,8 @@ from PIL import Image
 
 import sweep
 from cohort import synthetic
+from reporting import figures
+from reporting.figures import write_figures
 
 
 def read_documented_commands(page):
@@ -33,8 +35,9 @@ def run_page(page):
         ]
         size_flags = [] if file in ("prepare.py", "evaluate.py", "predict.py") else SMALL_RUN_FLAGS
         if "calibrate" in flags or file == "sweep.py" and page == "cohort.md":
-            size_flags = ["--image-size", 32]  # without --epochs
-        run_script(file.removesuffix(".py"), *flags, *size_flags)
+            size_flags = ["--image-size", 32, "--workers", 0]  # without --epochs
+            size_flags += [] if "calibrate" in flags else ["--labels", "any_96h", "any_ever", "icu_96h"]
+        run_script(file.removesuffix(".py"), *flags, *size_flags, *["--bootstrap", 50] * (file == "evaluate.py"))
 
 
 def write_reader_scores():
@@ -74,7 +77,9 @@ def test_every_table_of_the_paper(tiny_densenet, tiny_resnet, tmp_path, monkeypa
         for directory in tmp_path.glob("tables/*")
     }
     assert model_counts == {"sip": 7, "orp": 7, "4": 2, "5": 2, "6": 4}
-    assert (tmp_path / "tables/5/event_counts.png").exists() and any(tmp_path.glob("figure-4/*.png"))
+    monkeypatch.setattr(figures, "write_figures", write_figures)
+    run_script("evaluate", "runs/mip", "--data", "manifest.csv", "--labels", "any_96h", "--out", "figure-1")
+    assert (tmp_path / "figure-1/event_counts.png").exists() and any(tmp_path.glob("figure-4/*.png"))
     for table, label in (("orp", "oxygen_96h"), ("5", "icu_96h"), ("6", "mortality_96h")):
         assert label in {row["label"] for row in read_rows(tmp_path / "tables" / table / "metrics.csv")}
     assert "AUC of ICU" in (tmp_path / "tables/5/report.md").read_text()

@@ -35,9 +35,9 @@ EDITS["encoder"] = (
 EDITS["plain view"] = "-    x = resize_images(images, size)\n+    x = resize_images(images, size).clamp(max=150)\n"
 COMMANDS = {
     "cl": "finetune_single --mode cl",
-    "paper cl": "finetune_single --mode cl --recipe paper --epochs 1",
+    "paper cl": "finetune_single --mode cl --recipe paper --epochs 1 --batch-size 8",
     "ft": "finetune_single --mode ft --epochs 1 --lr 1e-3 --batch-size 8",
-    "mip cl": "train_mip --mode cl --epochs 1 --keep-epoch last --batch-size 8",
+    "mip cl": "train_mip --mode cl --epochs 1 --keep-epoch last --batch-size 8 --lr 1e-2",
     "mip ft": "train_mip --mode ft --epochs 1 --lr 1e-3 --batch-size 8",
 }
 UNUSED_EDITS = {("augmentation", "cl"), ("augmentation", "mip cl")}

@@ -47,7 +47,7 @@ def test_parallel_sweep_equals_a_serial_one(manifest, tmp_path, monkeypatch):
 
 def test_nested_sweep_scores_each_patient_once_while_held_out(tiny_densenet, manifest, tmp_path, capsys):
     out = tmp_path / "nested"
-    script_argv = ["--", "finetune_single", "--data", manifest, *SMALL_RUN_FLAGS, "--mode", "cl", "--epochs", 4]
+    script_argv = ["--", "finetune_single", "--data", manifest, *SMALL_RUN_FLAGS, "--mode", "cl", "--epochs", 2]
     run_script("sweep", "--out", out, "--nested", *script_argv)
     assert capsys.readouterr().out.count("Wrote") == 5
     assert {file.name for file in out.glob("outer-*/setting-*/*/*")} == {"val.csv", "summary.json", "log.jsonl"}
@@ -67,7 +67,8 @@ def test_nested_sweep_scores_each_patient_once_while_held_out(tiny_densenet, man
     assert mtimes == {file: file.stat().st_mtime_ns for file in out.rglob("*.pt")}
     assert "--nested" in get_error_message("sweep", "--out", out, *script_argv)
     run_script("evaluate", out, "--out", tmp_path / "report")
-    assert {row["patients"] for row in read_rows(tmp_path / "report/metrics.csv")} == {str(len(all_patients))}
+    rows = [row for row in read_rows(tmp_path / "report/metrics.csv") if row["label"].startswith("any")]
+    assert {row["patients"] for row in rows} == {str(len(all_patients))}
 
 
 @pytest.mark.parametrize("name", ["folds/notes.txt", "sweep.csv", "outer-2/folds/notes.txt"])

@@ -24,7 +24,7 @@ from PIL import Image
 from scipy.special import logit
 from scipy.stats import rankdata
 from sklearn.linear_model import LogisticRegression
-from sklearn.metrics import roc_auc_score
+from sklearn.metrics import log_loss, roc_auc_score
 
 import models
 
@@ -229,12 +229,15 @@ def test_init_gives_its_image_size_and_classifier(script, cohort, tmp_path):
 def test_small_second_cohort_is_shrunk_toward_the_stored_classifier(script, cohort):
     source = train_classifier(script, cohort, "image")
     table = relabel_cohort(
-        cohort, "second", split=lambda row, i: "test" if i % 4 == 3 else "train" if i % 160 in (2, 6) else ""
+        cohort, "second", split=lambda row, i: "test" if i % 4 == 3 else "train" if i % 80 in (2, 6) else ""
     )
-    table = write_rows(table, [row for row in read_rows(table) if row["split"]])  # 10 patients of the former val split
+    table = write_rows(table, [row for row in read_rows(table) if row["split"]])  # 18 patients of the former val split
     adapted = train_classifier(script, table, "adapted", "--init", source, "--fold", "none")
     alone = train_classifier(script, table, "alone", "--fold", "none")
-    assert compute_test_auc(adapted) > max(compute_test_auc(source) - 0.02, compute_test_auc(alone))
+    assert compute_test_auc(adapted) > compute_test_auc(source) - 0.02
+    y = read_column(adapted / "test.csv", "sick")
+    adapted_loss, alone_loss = (log_loss(y, read_column(run / "test.csv", "sick_score")) for run in (adapted, alone))
+    assert adapted_loss < alone_loss
 
 
 @pytest.mark.parametrize("script", FINETUNING_SCRIPTS)

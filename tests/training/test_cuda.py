@@ -171,6 +171,8 @@ def test_two_processes(script, batch_size, device, flags, tmp_path):
 @pytest.mark.parametrize("script", TRAINING_SCRIPTS)
 def test_compiled_loss_matches_eager_loss(script, device, flags, tmp_path, monkeypatch):
     other_flags = "--precision fp32 --image-size 64 --epochs 2 --batch-size 16 --lr 1e-5".split()
+    if device == "cpu" and script != "finetune_single":
+        pytest.skip("test_devices.py compiles this script on a CPU")
     if device == "cpu":  # generating C++ would take minutes
         monkeypatch.setattr(torch, "compile", functools.partial(torch.compile, backend="eager"))
     else:
