@@ -140,8 +140,8 @@ def main(argv: Sequence[str] | None = None) -> None:
             run.save_checkpoint()
 
         result = RiskModel(encoder, labels=[], **{"is_supervised": True} if record.is_supervised else {})
-        result.link_index(record.checksum)
-        run_directory.write_results(flags.out, result, precision, {"scans": {"train": len(images)}})
+        summary = {"scans": {"train": len(images)}}
+        run_directory.write_results(flags.out, result, record, precision, summary, with_model=True)
         print(f"Wrote {flags.out / 'model.pt'}. It kept epoch {run.epoch}, the last.")
 
 

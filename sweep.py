@@ -134,9 +134,7 @@ def run_in_parallel(
             for slot, device in enumerate(device_names):
                 if slot not in running and (job := next(jobs, None)):
                     if run_directory.compute_source_digest() != run_directory.SOURCE_DIGEST:
-                        raise InputError(
-                            "the code was edited during this sweep; revert that, and run the command again"
-                        )
+                        raise InputError("the code was edited during this sweep; revert that, and run it again")
                     directory, setting = job
                     command = [sys.executable, script.__file__, *setting.argv, "--out", directory, "--device", device]
                     running[slot] = directory, subprocess.Popen(list(map(str, command)), stdout=subprocess.DEVNULL)

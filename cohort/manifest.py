@@ -74,7 +74,7 @@ class TaskScans(NamedTuple):
         follow_up = {name: hours[rows] for name, hours in self.follow_up.items()}
         return self._replace(**arrays, follow_up=follow_up)  # type: ignore[arg-type]
 
-    def select_labels(self, mask: np.ndarray) -> "TaskScans":
+    def select_labels(self, mask: Sequence[bool] | np.ndarray) -> "TaskScans":
         labels = list(compress(self.labels, mask))
         return self._replace(labels=labels, y=self.y[:, mask], observed_hours=self.observed_hours[:, mask])
 

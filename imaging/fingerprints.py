@@ -95,11 +95,6 @@ def get_cached_fingerprints(images: CachedImages, query_rows: np.ndarray | None 
     return get_or_compute_rows(directory, images.content_hashes[rows], compute_rows)
 
 
-def match_cached_images(images: CachedImages, rows: np.ndarray, references: np.ndarray) -> np.ndarray:
-    """Return `match_fingerprints` for the images in `rows`."""
-    return match_fingerprints(get_cached_fingerprints(images, rows) if len(references) else rows, references)
-
-
 def sort_unique_fingerprints(fingerprints: np.ndarray) -> np.ndarray:
     """Return each fingerprint once, sorted, so that the order reveals nothing about the images."""
     row_shape = fingerprints.shape[1:]

@@ -108,10 +108,7 @@ def _read_index(file: Path) -> TrainingRecord:
                 return record
         except Exception:  # a corrupt header raises many exception types
             pass
-    raise InputError(
-        f"{file} is damaged (invalid header or CRC-32 mismatch), so the leakage check cannot run; "
-        "restore it from a backup"
-    )
+    raise InputError(f"{file} is damaged, so the leakage check cannot run; restore it from a backup")
 
 
 def write_record(record: TrainingRecord, run_directory: Path) -> None:

@@ -226,9 +226,7 @@ def check_outputs(output_directory: Path, names: Iterable[str], protected_paths:
     file_names = [*plan_files(names), INDEX_FILE]
     files = {os.path.realpath(output_directory / name) for name in file_names}
     if conflicts := files.intersection(map(os.path.realpath, filter(None, protected_paths))):
-        raise InputError(
-            f"--heatmaps would replace {min(conflicts)}, which this command uses; choose another directory"
-        )
+        raise InputError(f"--heatmaps would replace {min(conflicts)}, which this command uses; choose another path")
     OutputDirectory(output_directory, "heatmap").check_replaceable(file_names)
 
 

@@ -208,17 +208,9 @@ def check_replaceable(file: Path) -> None:
         with open(file, encoding="utf-8-sig", errors="replace") as stream:
             names = next(csv.reader([stream.readline(2**16)]))
         scores = [name for name in names if name.endswith("_score")]
-        known = {
-            "scan_id",
-            "patient_id",
-            "model_id",
-            "leakage",
-            *scores,
-            *(name.removesuffix("_score") for name in scores),
-        }
-        is_predictions = names[:1] == ["scan_id"] and all(
-            name in known or name.endswith(HOURS_SUFFIX) for name in names
-        )
+        labels = [name.removesuffix("_score") for name in scores]
+        other_names = set(names) - {"scan_id", "patient_id", "model_id", "leakage", *scores, *labels}
+        is_predictions = "scan_id" in names and all(name.endswith(HOURS_SUFFIX) for name in other_names)
         is_output = names == ["problem"] or (is_predictions and len(scores) > 0)
     if not is_output:
         raise InputError(f"{file} exists, and predict.py did not write it; choose another path")

@@ -2,6 +2,7 @@
 
 import json
 import shlex
+import sys
 import tarfile
 from pathlib import Path
 
@@ -9,10 +10,12 @@ import numpy as np
 import pytest
 import torch
 from fixtures.generate import build_argv
-from helpers import ROOT, compute_max_score_difference, get_error_message, read_log, read_rows, run_script
+from helpers import ROOT, compute_max_score_difference, get_error_message, read_log, read_rows, run_script, write_rows
 
 import models
+from cohort.manifest import TaskScans
 from imaging.cache import compute_file_key
+from training.run import TrainingRun
 
 EXACT = ["--precision", "fp32", "--device", "cpu", "--workers", 0]
 
@@ -61,6 +64,23 @@ def test_unfinished_run_resumes_to_the_original_result(release, name):
     # Versions 1 and 2 trained a frozen encoder's classifier on flips, and version 1 scaled its clinical inputs by 10.
     tolerance = 0.03 if release <= 2 else 1e-4
     assert compute_max_score_difference(f"{name}/test.csv", run / "test.csv") < tolerance
+
+
+def test_checkpoint_with_a_label_that_is_now_omitted_resumes(tiny_densenet, manifest, tmp_path, monkeypatch):
+    """Earlier releases also trained a label with one class."""
+    table = write_rows(tmp_path / "m.csv", [row | {"constant": 1} for row in read_rows(manifest)])
+    argv = ["finetune_single", "--data", table, *EXACT, "--image-size", 32, "--epochs", 2, "--out", tmp_path / "run"]
+    argv += "--mode cl --initialization zero --keep-epoch last --labels any_96h constant any_ever".split()
+    save_checkpoint = TrainingRun.save_checkpoint
+    with monkeypatch.context() as patch, pytest.raises(SystemExit):
+        patch.setattr(TaskScans, "get_trainable_mask", lambda scans: np.ones(len(scans.labels), bool))
+        patch.setattr(TrainingRun, "save_checkpoint", lambda run: save_checkpoint(run) or sys.exit())
+        run_script(*argv)
+    before = torch.load(tmp_path / "run/checkpoint.pt", weights_only=True)["state_dict"]["head.linear.bias"]
+    run_script(*argv)
+    model = models.load(tmp_path / "run")
+    assert model.labels == ["any_96h", "any_ever"]
+    torch.testing.assert_close(model.head.linear.bias.data, before[[0, 2]], atol=0.01, rtol=0)
 
 
 def test_unfinished_sweep_is_not_mixed_with_new_results(release):

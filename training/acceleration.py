@@ -35,11 +35,10 @@ def accelerate_features(
 
     if batch_sizes and can_capture_graphs(encoder):
         gc.collect()  # frees the graphs of a sweep's earlier runs
+        stream = torch.cuda.current_stream() if encoder.mean.is_cuda else None
         try:
-            with torch.cuda.stream(
-                torch.cuda.current_stream() if encoder.mean.is_cuda else None
-            ):  # a failed capture would leave its own stream current
-                graphs = _capture_graphs(encoder, run_without_graph, sorted(set(batch_sizes) - {1} or {2}), precision)
+            with torch.cuda.stream(stream):  # a failed capture would leave its own stream current
+                graphs = _capture_graphs(encoder, run_without_graph, [max(2, size) for size in batch_sizes], precision)
         except RuntimeError as error:
             print(f"Training without CUDA graphs: {str(error).splitlines()[0]}")
     if graphs or is_compiled:
@@ -52,9 +51,7 @@ def can_capture_graphs(encoder: Encoder) -> bool:
 
 def _capture_graphs(encoder: Encoder, forward: Any, batch_sizes: list[int], precision: torch.dtype) -> dict[int, Any]:
     """Return `forward` as a graph for each size. Raise a RuntimeError if one differs from an eager step."""
-    modules: Any = tuple(
-        nn.ModuleList([encoder.features]) for _ in batch_sizes
-    )  # they give the graphs their parameters
+    modules: Any = tuple(nn.ModuleList([encoder.features]) for _ in batch_sizes)  # for their parameters
     for module in modules:
         module.forward = forward
     parameters = [parameter for parameter in encoder.features.parameters() if parameter.requires_grad]
@@ -70,11 +67,8 @@ def _capture_graphs(encoder: Encoder, forward: Any, batch_sizes: list[int], prec
         gradients = torch.autograd.grad(loss, parameters, materialize_grads=True) if parameters else [output]
         return [output.detach().clone(), torch.cat([gradient.flatten() for gradient in gradients])]
 
-    with (
-        preserve_buffers(encoder),
-        devices.autocast(encoder.device, precision),
-        torch.set_grad_enabled(bool(parameters)),
-    ):
+    autocast = devices.autocast(encoder.device, precision)
+    with preserve_buffers(encoder), autocast, torch.set_grad_enabled(bool(parameters)):
         samples = tuple((sample_input(size),) for size in batch_sizes)
         graphs: Any = torch.cuda.make_graphed_callables(modules, samples, allow_unused_input=True)
         for graph, size in zip(graphs, batch_sizes, strict=True):

@@ -22,9 +22,7 @@ from utils.tables import read_table
 Flags = Any  # a named tuple, with a field for each flag's `dest`
 Defaults = dict[str, Any]  # by `dest`, for the flags that were not passed
 FROZEN_STAGES = 2  # the default for a pretrained encoder
-FINETUNING_DEFAULTS = dict(
-    task="sip", keep_epoch="best", optimizer="adam", weight_decay=1e-5, head="linear", clinical=[]
-)
+FINETUNING_DEFAULTS = dict(task="sip", keep_epoch="best", optimizer="adam", weight_decay=1e-5, head="linear")
 OPTIMIZER_FLAGS = ("lr", "optimizer", "batch_size", "weight_decay", "schedule", "batching")
 ARCHS = [*torchvision.models.list_models(torchvision.models, include=["densenet*", "*resne*", "convnext*"]), "gmic"]
 
@@ -134,7 +132,7 @@ def resolve_finetuning_flags(args: argparse.Namespace, pretrained: Pretrained, s
     """Resolve the flags of finetune_single.py or train_mip.py, and reject any that would be unused."""
     if args.outer_fold is not None and not args.outer_column and args.outer_fold >= FOLDS:
         raise InputError(f"--outer-fold must be in 0..{FOLDS - 1}, not {args.outer_fold}")
-    defaults = FINETUNING_DEFAULTS | {"initialization": "regression" if args.mode == "cl" else "stored"}
+    defaults = FINETUNING_DEFAULTS | {"clinical": [], "initialization": "regression" if args.mode == "cl" else "stored"}
     defaults |= script_defaults | {"freeze_stages": select_frozen_stages(args, pretrained.encoder)}
     if args.recipe == "paper":
         defaults |= {"initialization": "random", "keep_epoch": "last"}
@@ -170,11 +168,8 @@ def _get_stored_flags(args: argparse.Namespace, model: RiskModel | None) -> Defa
 
 def read_scans(flags: Flags) -> manifest.TaskScans:
     options = manifest.SplitOptions(flags.fold, flags.outer_fold, flags.keep_epoch == "best", flags.outer_column)
-    has_history = flags.script == "train_mip"
-    may_lack_labels = flags.mode == "calibrate"
-    return manifest.read_task(
-        flags.data, flags.task, flags.labels, flags.clinical, options, has_history, may_lack_labels
-    )
+    modes = dict(history=flags.script == "train_mip", allow_missing_labels=flags.mode == "calibrate")
+    return manifest.read_task(flags.data, flags.task, flags.labels, flags.clinical, options, **modes)
 
 
 def load_dataset(flags: Flags, pretrained: Pretrained, side: int) -> LabelledDataset:

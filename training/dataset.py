@@ -16,7 +16,7 @@ import data
 from cohort import held_out, image_files, manifest
 from cohort.manifest import TaskScans
 from imaging.cache import CachedImages, ImageReader
-from imaging.fingerprints import get_cached_fingerprints, match_cached_images, match_fingerprints
+from imaging.fingerprints import get_cached_fingerprints, match_fingerprints
 from imaging.record import INDEX_FILE, TRAINED, TrainingRecord
 from inference.features import FeatureCache
 from training import distributed
@@ -25,7 +25,7 @@ from utils.cli import InputError
 from utils.files import compute_digest
 from utils.tables import Table, read_table
 
-SPLIT_TITLES = {"train": "training", "val": "validation", "test": "test"}
+SPLITS = {"train": "training", "val": "validation", "test": "test"}  # with their titles
 
 
 class LabelledDataset(NamedTuple):
@@ -39,7 +39,7 @@ class LabelledDataset(NamedTuple):
     val_rows: np.ndarray
     test_rows: np.ndarray
     weights: np.ndarray  # [scans, labels], of each label's loss
-    is_label_kept: np.ndarray  # for each label that has a known training value
+    is_label_kept: list[bool]  # for each label that has a known training value
     digest: str  # of all the data that training depends on
     record: TrainingRecord  # of the weights, once they are trained
     tables: dict[str, list[dict]]  # the rows of skipped.csv and excluded.csv
@@ -80,11 +80,8 @@ class LabelledDataset(NamedTuple):
             image_rows, *history = self.sequences.batch(rows) if self.sequences else (rows,)
             if has_equal_image_counts:
                 image_rows = np.resize(image_rows, max(len(self.add_history_rows(shard)) for shard in shards))
-            x = (
-                features.read_features(image_rows)
-                if features
-                else self.images.read_batch(image_rows, device.type == "cuda")
-            )
+            is_pinned = device.type == "cuda"
+            x = features.read_features(image_rows) if features else self.images.read_batch(image_rows, is_pinned)
             weights = self.weights[rows] * (not is_empty)
             return devices.move_to_device([x, *history, self.scans.clinical[rows], self.scans.y[rows], weights], device)
 
@@ -120,17 +117,15 @@ def load_labelled_dataset(
     """
     task_rows = np.flatnonzero(all_scans.in_task)
     if all_scans.hours is not None:
-        lateral_rows = np.flatnonzero(all_scans.lateral)
-        task_rows = data.Sequences(all_scans.patient_ids.tolist(), all_scans.hours, lateral_rows).get_member_rows(
-            task_rows
-        )
+        histories = data.Sequences(all_scans.patient_ids.tolist(), all_scans.hours, np.flatnonzero(all_scans.lateral))
+        task_rows = histories.get_member_rows(task_rows)
     images, readable, read_errors = load_images(reader, all_scans.paths[task_rows].tolist())
     rows = task_rows[readable]
     scans = all_scans.select_rows(rows)
     task_split = np.where(scans.in_task, scans.split, "")
     known_scans = scans.select_labels(~np.isnan(scans.y[task_split == "train"]).all(0) | is_calibration)
-    is_label_kept = known_scans.get_trainable_mask() | is_calibration
-    if not is_label_kept.any():
+    is_label_kept = (known_scans.get_trainable_mask() | is_calibration).tolist()
+    if not any(is_label_kept):
         raise InputError("no label has both a positive and a negative scan in the training split")
     scans = known_scans.select_labels(is_label_kept)
     if omitted := [label for label in all_scans.labels if label not in scans.labels]:
@@ -145,25 +140,26 @@ def load_labelled_dataset(
     for split, earlier_splits in (("val", ["train"]), ("test", ["train", "val"])):
         split_rows = np.flatnonzero(scans.split == split)
         earlier_fingerprints = fingerprints[np.isin(scans.split, earlier_splits)]
-        is_copy = match_cached_images(images, split_rows, earlier_fingerprints)
+        is_copy = match_fingerprints(get_cached_fingerprints(images, split_rows), earlier_fingerprints)
         is_overlap = held_out.classify_leakage(scans.patient_ids[split_rows], is_copy) == held_out.OVERLAP
         status[rows[split_rows[is_overlap]]] = held_out.OVERLAP
     usable_split = np.where(held_out.is_held_out(status[rows]), task_split, "")
     train_rows = np.flatnonzero((usable_split == "train") & ~np.isnan(scans.y).all(1))
-    val_rows, test_rows = np.flatnonzero(usable_split == "val"), np.flatnonzero(usable_split == "test")
+    val_rows, test_rows = (np.flatnonzero(usable_split == split) for split in ("val", "test"))
 
     excluded_scans = _list_excluded_scans(all_scans, status)
-    is_pretrained_on = match_cached_images(images, test_rows, inherited.unlabelled)
-    summary = _count_exclusions(excluded_scans) | {
+    is_pretrained_on = match_fingerprints(get_cached_fingerprints(images, test_rows), inherited.unlabelled)
+    counts = {split: Counter(row["reason"] for row in excluded_scans if row["split"] == split) for split in SPLITS}
+    summary = {
+        "exclusions": counts,
+        "left_out": {split: counts[split].total() - counts[split][held_out.UNREADABLE] for split in ("val", "test")},
         "scans": {"train": len(train_rows), "val": len(val_rows), "test": len(test_rows)},
         "pretrained_on": {"test": int(is_pretrained_on.sum())},
         "disjoint_patients": is_declared or held_out.DECLARED in status,
     }
     _print_counts(summary)
     if not len(train_rows):
-        raise InputError(
-            "no labelled scan of the training split is held out from --init, so there is none to calibrate on"
-        )
+        raise InputError("no labelled training scan is held out from --init, so there is none to calibrate on")
 
     is_trained = scans.split == "train"
     record = inherited.add_fingerprints(fingerprints[is_trained], labelled=True)
@@ -171,9 +167,8 @@ def load_labelled_dataset(
     record = record.add_patients(scans.patient_ids[is_trained], TRAINED)
     ids = {"scan_id": scans.scan_ids.tolist(), "patient_id": scans.patient_ids.tolist()}
     scan_times = sequences.ms if sequences else None
-    digest = compute_digest(
-        ids, known_scans.labels, task_split, known_scans.y, scans.clinical, scan_times, images.checksums
-    )
+    labels = known_scans.labels  # as earlier releases had them, so that their runs resume
+    digest = compute_digest(ids, labels, task_split, known_scans.y, scans.clinical, scan_times, images.checksums)
     weights = _compute_loss_weights(scans, usable_split) if has_censoring_weights else np.ones_like(scans.y)
     summary["censoring_weights"] = bool((weights != 1).any())
     tables = {"skipped.csv": [{"problem": text} for text in read_errors], "excluded.csv": excluded_scans}
@@ -204,11 +199,8 @@ def _check_against_init(
     fingerprints = get_cached_fingerprints(images, np.arange(len(rows)))
     status = record.classify_scans(scans.patient_ids.tolist(), scans.paths.tolist(), rows, fingerprints, is_declared)
     if held_out.UNCHECKED in status[is_checked]:
-        raise InputError(
-            f"--init was trained with labels, but its {INDEX_FILE} is missing, incomplete or another model's, so no "
-            f"scan can be shown to be held out. Pass its run directory, if that has the file. "
-            + held_out.DECLARATION_HINT
-        )
+        cause = f"--init was trained with labels, but its {INDEX_FILE} is missing, incomplete or another model's"
+        raise InputError(f"{cause}. Pass its run directory, if that has the file. {held_out.DECLARATION_HINT}")
     return np.where(is_checked, status, held_out.CLEARED)
 
 
@@ -220,20 +212,12 @@ def _list_excluded_scans(scans: TaskScans, status: np.ndarray) -> list[dict[str,
     ]
 
 
-def _count_exclusions(excluded_scans: list[dict[str, str]]) -> dict[str, Any]:
-    counts = {
-        split: Counter(row["reason"] for row in excluded_scans if row["split"] == split) for split in SPLIT_TITLES
-    }
-    leaked_counts = {split: counts[split].total() - counts[split][held_out.UNREADABLE] for split in ("val", "test")}
-    return {"exclusions": counts, "left_out": leaked_counts}
-
-
 def _print_counts(summary: dict[str, Any]) -> None:
     print("{train:,} training, {val:,} validation and {test:,} test scans".format(**summary["scans"]))
     for split, counts in summary["exclusions"].items():
         for reason, count in counts.items():
             description = held_out.EXCLUSION_DESCRIPTIONS[reason]
-            print(f"Excluded {count:,} {SPLIT_TITLES[split]} scans: {description}")
+            print(f"Excluded {count:,} {SPLITS[split]} scans: {description}")
     if any(held_out.SAME_ID in counts for counts in summary["exclusions"].values()):
         print(held_out.DECLARATION_HINT)
     if count := summary["pretrained_on"]["test"]:

@@ -77,10 +77,9 @@ def fit_classifier(evaluator: Evaluator, with_features: bool, is_encoder_fitted:
     linear.weight[:, linear.in_features - len(clinical_mean) :] += clinical_weight
     if with_features:
         model.get_image_weight().add_(feature_weight)
-        if (evaluator.compute_logits(rows[:16]) - (offset + x @ coefficients)[:16]).abs().max() > 0.05:
-            raise InputError(
-                "the model is not linear in its features, so it cannot be solved; pass --initialization zero"
-            )
+        tolerance = 0.05 + 1e-6 * feature_weight.abs() @ feature_mean.abs()  # of rounding in fp32
+        if ((evaluator.compute_logits(rows[:16]) - (offset + x @ coefficients)[:16]).abs() > tolerance).any():
+            raise InputError("the classifier is not linear, so it cannot be solved; pass --initialization zero")
         penalties = "/".join(f"{value:.2g}" for value in penalty.unique().tolist())
         print(f"Solved the regression on frozen features, with L2 penalty {penalties}")
     distributed.gather_objects(None)  # waits for the other ranks, with a long timeout
@@ -163,9 +162,8 @@ def _minimize_loss(
 ) -> Tensor:
     """Fit each row of `is_train` [F, N], until no entry of the scaled gradient exceeds `tolerance`."""
     feature_count = problem.x.shape[1] - len(problem.fixed_penalties)
-    penalties = torch.cat(
-        [penalty.expand(feature_count, -1), problem.fixed_penalties[:, None].expand(-1, len(penalty))]
-    )
+    fixed_penalties = problem.fixed_penalties[:, None].expand(-1, len(penalty))
+    penalties = torch.cat([penalty.expand(feature_count, -1), fixed_penalties])
     targets = problem.model.head.get_targets(problem.y)
     rate = (targets.nansum(0) + 0.5) / (targets.isfinite().sum(0) + 1)
     curvature = rate * (1 - rate) * targets.isfinite().float().mean(0).clamp(min=1e-6)  # of one scan's cross entropy
@@ -202,9 +200,8 @@ def fit_calibration(evaluator: Evaluator) -> dict[str, Any]:
             continue
         weights = train.compute_censoring_weights(i, log_odds[:, i])
         y = train.y[is_known, i]
-        has_slope = all(
-            len(set(train.patient_ids[train.y[:, i] == value])) >= MIN_PATIENTS_FOR_SLOPE for value in (0, 1)
-        )
+        patient_counts = [len(set(train.patient_ids[train.y[:, i] == value])) for value in (0, 1)]
+        has_slope = min(patient_counts) >= MIN_PATIENTS_FOR_SLOPE
         slope, intercept = metrics.fit_recalibration(log_odds[is_known, i], y, weights[is_known], has_slope)
         head.calibration_slope[i], head.calibration_intercept[i] = slope, intercept
         print(f"{label:>28}  slope {slope:.2f}  intercept {intercept:+.2f}")

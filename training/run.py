@@ -7,11 +7,11 @@ import os
 import signal
 import threading
 import time
+from collections.abc import Sequence
 from contextlib import AbstractContextManager, suppress
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
@@ -68,7 +68,7 @@ class TrainingRun(AbstractContextManager):
         if self.received_signal and not error_type:  # it came too late to interrupt this run, but a sweep must stop
             raise SystemExit(128 + self.received_signal)
 
-    def resume(self, is_label_kept: np.ndarray | None = None) -> bool:
+    def resume(self, is_label_kept: Sequence[bool] = ()) -> bool:
         """Load checkpoint.pt, and return whether there is one.
 
         One of an earlier release may lack OPTIONAL_KEYS, and may have rows for labels that are no longer kept.
@@ -78,9 +78,9 @@ class TrainingRun(AbstractContextManager):
             return False
 
         def select_kept_labels(value: Tensor, expected: Tensor) -> Tensor:
-            for axis in range(value.ndim if is_label_kept is not None else 0):
-                if len(np.asarray(is_label_kept)) == value.shape[axis] != expected.shape[axis]:
-                    value = torch.from_numpy(np.compress(np.asarray(is_label_kept), value.numpy(), axis))
+            for axis in range(value.ndim):
+                if len(is_label_kept) == value.shape[axis] != expected.shape[axis]:
+                    value = value.index_select(axis, torch.tensor(is_label_kept).nonzero()[:, 0])
             return value
 
         with translate_errors(file):
@@ -89,9 +89,8 @@ class TrainingRun(AbstractContextManager):
             for state in filter(None, [saved["state_dict"], saved.get("best", {}).get("weights")]):
                 if missing := [key for key in expected if key not in state and not key.startswith(OPTIONAL_KEYS)]:
                     raise ValueError(f"it lacks the weight {missing[0]}; it is damaged, or models.py has other layers")
-                state |= {
-                    key: select_kept_labels(state.get(key, value), value).clone() for key, value in expected.items()
-                }
+                for key, value in expected.items():
+                    state[key] = select_kept_labels(state.get(key, value.clone()), value)
             models.load_weights(self.model, self.model.state_dict() | saved["state_dict"])
             optimizer = self.components["optimizer"]
             moments = optimizer.state_dict()["state"]

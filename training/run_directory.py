@@ -13,6 +13,7 @@ import torchvision
 
 import models
 from imaging.record import INDEX_FILE, PATIENTS_FILE, TrainingRecord, write_record
+from models import RiskModel
 from pretrained import external, sources
 from training.config import OPTIMIZER_FLAGS
 from training.distributed import AlreadyFinishedError, run_on_rank_zero
@@ -177,7 +178,7 @@ def _get_implicit_flags(flags: Config, version: int) -> Config:
 
 
 def write_results(
-    directory: Path, model: models.RiskModel, precision: torch.dtype, results: dict[str, Any], with_model: bool = True
+    directory: Path, model: RiskModel, record: TrainingRecord, precision: torch.dtype, results: dict, with_model: bool
 ) -> None:
     """Write summary.json, which sweep.py and evaluate.py read, and then model.pt, which marks the run as finished."""
     versions = {"cxr-prognosis": VERSION, "python": platform.python_version()}
@@ -189,4 +190,5 @@ def write_results(
     }
     run_on_rank_zero(lambda: write_json(directory / "summary.json", summary | results))
     if with_model:
+        model.link_index(record.checksum)
         run_on_rank_zero(lambda: models.save(model, directory))

@@ -18,7 +18,6 @@ from training.dataset import LabelledDataset
 from training.run import write_log
 from utils.tables import to_snake_case
 
-BLOCK_SIZE = 16384  # scans whose features are in memory at once
 # The flags that summary.json repeats, none of which can be a path. The second list applies only if epochs ran.
 MODEL_SETTINGS = "task mode recipe scaling image_size head clinical pooling projection_dim seed".split()
 TRAINING_SETTINGS = "freeze_stages p_drop dropout optimizer lr schedule weight_decay batch_size batching epochs".split()
@@ -44,19 +43,14 @@ class Evaluator(NamedTuple):
         model, dataset = self.model, self.dataset
         distributed.broadcast_buffers(model)
         shard = np.array_split(rows, distributed.get_world_size())[distributed.get_rank()]
-        risks = [np.empty((0, len(model.labels)))]
-        loss = 0.0
-        for start in range(0, len(shard), BLOCK_SIZE):
-            block = shard[start : start + BLOCK_SIZE]
-            logits = self.compute_logits(block)
-            risks.append(model.head.compute_risks(logits).cpu().numpy())
-            y, weights = (torch.from_numpy(values[block]).to(logits) for values in (dataset.scans.y, dataset.weights))
-            if model.head.calibration_intercept.any():  # the logits alone then do not give the risks
-                losses = LinearHead.compute_losses(model.head, model.head.compute_log_odds(logits), y)
-                loss += (weights * losses).sum().item()
-            else:
-                loss += model.compute_loss(logits, y, 1, weights).item()
-        all_risks, all_losses = zip(*distributed.gather_objects((np.concatenate(risks), loss)), strict=True)
+        logits = self.compute_logits(shard)
+        risks = torch.cat([model.head.compute_risks(part) for part in logits.split(4096)]).cpu().numpy()
+        y, weights = (torch.from_numpy(values[shard]).to(logits) for values in (dataset.scans.y, dataset.weights))
+        if model.head.calibration_intercept.any():  # the logits alone then do not give the risks
+            loss = (weights * LinearHead.compute_losses(model.head, model.head.compute_log_odds(logits), y)).sum()
+        else:
+            loss = model.compute_loss(logits, y, 1, weights)
+        all_risks, all_losses = zip(*distributed.gather_objects((risks, loss.item())), strict=True)
         distributed.exit_unless_finite(bool(np.isfinite(sum(all_losses))))
         return np.concatenate(all_risks), sum(all_losses)
 
@@ -85,12 +79,7 @@ class Evaluator(NamedTuple):
         return risks, loss
 
     def write_results(
-        self,
-        config: dict[str, Any],
-        precision: torch.dtype,
-        trained_epochs: int,
-        kept_epoch: int,
-        start: dict[str, Any],
+        self, config: dict[str, Any], precision: torch.dtype, trained_epochs: int, kept_epoch: int, start: dict
     ) -> None:
         """Write the predictions, the summary and the model. `config` is that of config.json."""
         model, dataset = self.model, self.dataset
@@ -113,20 +102,15 @@ class Evaluator(NamedTuple):
             "epoch_selection": "validation loss" if is_selected else "fixed",
         }
         model.task = config["task"]
-        if with_model:
-            model.link_index(dataset.record.checksum)
         if with_model and config["mode"] != "calibrate":
             inputs = model.encoder, dataset.images, dataset.train_rows, self.frozen_features
             model.average_image = heatmaps.compute_average_image(*inputs, with_map=config["outer_fold"] is None)
         summary |= start | dataset.summary | val_metrics
-        run_directory.write_results(directory, model, precision, summary, with_model)
+        run_directory.write_results(directory, model, dataset.record, precision, summary, with_model)
 
         message = f"Wrote {directory / ('model.pt' if with_model else 'summary.json')}. It kept epoch {kept_epoch}"
         message += f" of {trained_epochs}." if trained_epochs else ", and took no gradient step."
         if isinstance(model, MultiImageModel):
-            message += (
-                " It uses the history."
-                if model.uses_history
-                else " It does not use the history: the transformer is unused."
-            )
+            unused_note = " It does not use the history: the transformer is unused."
+            message += " It uses the history." if model.uses_history else unused_note
         print(message)
