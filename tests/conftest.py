@@ -5,7 +5,7 @@ import pytest
 import sklearn
 import torch
 import torchvision
-from helpers import SMALL_RUN_FLAGS, read_rows, run_script, write_rows
+from helpers import SHALLOW_DENSENET, SMALL_RUN_FLAGS, read_rows, run_script, write_rows
 from torchvision.models.resnet import Bottleneck
 
 from cohort import synthetic
@@ -13,6 +13,17 @@ from reporting import figures, output
 
 torch.set_num_threads(1)  # tests run in parallel
 os.environ["OMP_NUM_THREADS"] = "1"
+
+
+@pytest.fixture(scope="session", autouse=True)
+def shallow_densenet():
+    """Gives DenseNet-121 one layer in each of its four blocks, unless a test asks for `full_densenet`."""
+    exec(SHALLOW_DENSENET, {})
+
+
+@pytest.fixture
+def full_densenet(monkeypatch):
+    monkeypatch.setattr(torchvision.models.densenet, "DenseNet", torchvision.models.DenseNet)
 
 
 @pytest.fixture(autouse=True)
@@ -94,7 +105,7 @@ def small_manifest(manifest):
 
 @pytest.fixture(scope="session")
 def trained_run_directory(manifest):
-    """A directory with the DenseNet-121 runs moco, sip and mip."""
+    """A directory with the DenseNet runs moco, sip and mip."""
     runs, flags = manifest.parent / "runs", ["--data", manifest, *SMALL_RUN_FLAGS]
     run_script("moco_pretrain", *flags, "--queue-size", 64, "--lr", 0.01, "--out", runs / "moco")
     flags += ["--init", runs / "moco", "--keep-epoch", "last"]

@@ -19,6 +19,15 @@ SMALL_RUN_FLAGS = ["--image-size", 32, "--epochs", 1, "--precision", "fp32", "--
 RESNET_RUN_FLAGS = [*SMALL_RUN_FLAGS, "--arch", "resnet18"]  # quicker than the default DenseNet-121
 TRAINING_SCRIPTS = ["moco_pretrain", "finetune_single", "train_mip"]
 FINETUNING_SCRIPTS = TRAINING_SCRIPTS[1:]
+SHALLOW_DENSENET = """
+import torchvision
+
+def build_densenet(growth_rate, blocks, *arguments, **options):
+    blocks = (1, 1, 1, 1) if blocks == (6, 12, 24, 16) else blocks
+    return torchvision.models.DenseNet(growth_rate, blocks, *arguments, **options)
+
+torchvision.models.densenet.DenseNet = build_densenet
+"""  # as text, so that other processes can run it too
 
 
 def run_script(script, *flags):

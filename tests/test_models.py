@@ -27,7 +27,7 @@ def sample_images(image_count, size=32):
 
 
 @pytest.mark.parametrize("training", [True, False])
-def test_encoder_matches_torchvision_and_updates_its_statistics_once(training):
+def test_encoder_matches_torchvision_and_updates_its_statistics_once(training, full_densenet):
     reference = torchvision.models.densenet121().double().train(training)
     reference.classifier = torch.nn.Identity()
     for module in reference.modules():
@@ -45,7 +45,7 @@ def test_encoder_matches_torchvision_and_updates_its_statistics_once(training):
     torch.testing.assert_close(*gradients, atol=1e-8, rtol=1e-8)
 
 
-def test_encoder_respects_hooks_and_frozen_batchnorm():
+def test_encoder_respects_hooks_and_frozen_batchnorm(full_densenet):
     encoder, calls = Encoder(), []
     norm = encoder.features.denseblock2.denselayer3.norm2.eval()
     encoder.features.denseblock2.denselayer3.conv2.register_forward_hook(lambda *_: calls.append(1))

@@ -4,13 +4,9 @@ import subprocess
 import sys
 
 import pytest
-from helpers import ROOT, read_rows
+from helpers import ROOT, SHALLOW_DENSENET, read_rows
 from sklearn.metrics import roc_auc_score
 
-TINY_DENSENET = """
-import torchvision
-torchvision.models.get_model = lambda name: torchvision.models.DenseNet(16, (2, 2), 32)
-"""
 USAGE_EXAMPLES = {
     "models": "m = models.MultiImageModel(models.Encoder(), ['a']); import torch; "
     "assert m(torch.rand(2, 1, 32, 32), torch.tensor([[0, 1]]), torch.zeros(1, 2)).shape == (1, 1)",
@@ -40,7 +36,7 @@ def test_installed_command_runs_the_demo(tmp_path):
     subprocess.run([sys.executable, *pip_install, "--target", site, source], check=True)
     assert {path.name.split("-")[0] for path in site.iterdir()} == {"bin", "cxr_prognosis"}
 
-    (site / "sitecustomize.py").write_text(TINY_DENSENET)
+    (site / "sitecustomize.py").write_text(SHALLOW_DENSENET)
     (tmp_path / "utils.py").write_text("raise ImportError('this file belongs to the user')")
     command = [sys.executable, site / "bin/cxr-prognosis", "demo"]
     output = subprocess.check_output(command, cwd=tmp_path, env=os.environ | {"PYTHONPATH": str(site)}, text=True)

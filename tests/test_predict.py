@@ -9,6 +9,7 @@ import pytest
 import torch
 from helpers import (
     ROOT,
+    SHALLOW_DENSENET,
     compute_max_score_difference,
     get_error_message,
     get_prediction_error,
@@ -109,12 +110,12 @@ def test_documented_python_gives_the_risks_of_the_script(trained_run_directory, 
         shutil.copy(row["path"], tmp_path / f"day{i + 1}.png")
     code = re.findall(r"```python\n(.*?)```", (ROOT / "docs/python.md").read_text(), re.S)
     code.append("import numpy; numpy.savez('out', sip=risks, mip=history_risks, shape=embeddings.shape)")
-    subprocess.run([sys.executable, "-E", "-c", "\n".join(code)], cwd=tmp_path, check=True)
+    subprocess.run([sys.executable, "-E", "-c", "\n".join([SHALLOW_DENSENET, *code])], cwd=tmp_path, check=True)
     actual = np.load(tmp_path / "out.npz")
     for name in ("sip", "mip"):
         expected = read_scores(predict_rows(trained_run_directory / name, rows, name))
         np.testing.assert_allclose(actual[name], list(expected.values()), atol=1e-5)
-    assert actual["shape"].tolist() == [3, 1024]
+    assert actual["shape"].tolist() == [3, models.Encoder().width]
     initial, trained_model = models.load(trained_run_directory / "moco"), models.load(tmp_path / "my_model.pt")
     assert models.load(tmp_path / "my_encoder.pt").encoder.features.norm0.num_batches_tracked == 2
     assert trained_model.labels == ["any_24h", "any_96h"]

@@ -29,7 +29,7 @@ def release_directory(request, tmp_path_factory):
 
 
 @pytest.fixture
-def release(release_directory, monkeypatch):
+def release(release_directory, full_densenet, monkeypatch):
     """Change to the files of a release, and return its format version."""
     directory, version = release_directory
     monkeypatch.chdir(directory)

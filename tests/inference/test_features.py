@@ -55,7 +55,7 @@ def test_risks_are_always_computed_in_fp32(name, trained_run_directory, manifest
 
 @pytest.mark.parametrize("arch", ["densenet121", "densenet161"])
 @torch.no_grad()
-def test_folded_dense_blocks_match_torchvisions(arch):
+def test_folded_dense_blocks_match_torchvisions(arch, full_densenet):
     torch.manual_seed(0)
     encoder, x = Encoder(arch=arch).double(), 255 * torch.rand(2, 1, 32, 32).double()
     for parameter in encoder.parameters():

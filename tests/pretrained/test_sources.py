@@ -142,7 +142,7 @@ def test_encoder_is_found_under_any_prefix(wrapper, prefix, infix, zipped, dense
     assert_same_features(rescaled, densenet, lambda x: (x - 5) / 50)
 
 
-def test_torchxrayvision(tmp_path):
+def test_torchxrayvision(full_densenet, tmp_path):
     net = torchvision.models.densenet121().eval()
     net.features.conv0, net.classifier = torch.nn.Conv2d(1, 64, 7, 2, 3, bias=False), torch.nn.Identity()
     net.register_buffer("op_threshs", torch.ones(18))
@@ -302,7 +302,9 @@ def test_failed_or_wrong_download_leaves_no_file(damage, expected, chexpert_serv
     assert not os.listdir(tmp_path / "hub/checkpoints")
 
 
-def test_real_chexpert_file_is_accepted_offline_and_a_changed_one_is_not(real_data, tmp_path, monkeypatch):
+def test_real_chexpert_file_is_accepted_offline_and_a_changed_one_is_not(
+    real_data, full_densenet, tmp_path, monkeypatch
+):
     monkeypatch.setenv("TORCH_HOME", str(tmp_path))
     file = tmp_path / "hub/checkpoints/chexpert_densenet121-d2f2d704.pth"
     file.parent.mkdir(parents=True)

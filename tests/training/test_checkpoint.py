@@ -11,6 +11,6 @@ def test_model_file_holds_no_ids_or_paths(name, trained_run_directory, manifest)
 
 def test_corrupt_model_file_is_rejected(trained_run_directory, manifest, tmp_path):
     content = bytearray((trained_run_directory / "sip/model.pt").read_bytes())
-    content[5_000_000:5_256_000] = bytes(256_000)
+    content[len(content) // 2 : len(content) // 2 + 50_000] = bytes(50_000)
     (tmp_path / "model.pt").write_bytes(content)
     assert "damaged" in get_prediction_error(tmp_path / "model.pt", manifest, tmp_path / "risks.csv")

@@ -40,8 +40,7 @@ def device(request):
 @pytest.fixture
 def flags(device, request):
     """Return the flags of a short run. On a CPU, the cohort and the network are small."""
-    if device == "cpu":
-        request.getfixturevalue("tiny_densenet")
+    request.getfixturevalue("tiny_densenet" if device == "cpu" else "full_densenet")
     manifest = request.getfixturevalue("small_manifest" if device == "cpu" else "manifest")
     return ["--data", manifest, *SMALL_RUN_FLAGS, "--device", device, "--precision", "auto", "--lr", 1e-3]
 
