@@ -39,7 +39,7 @@ TRAINING = "--data {out}/manifest.csv --image-size 32 --seed {seed}"
 def main(argv: Sequence[str] | None = None) -> None:
     parser = cli.build_parser(__doc__)
     parser.add_argument("--out", type=Path, default=Path("runs/demo"), help="the directory for all outputs")
-    parser.add_argument("--patients", type=Range(int, 20), default=200, help="the cohort's size")
+    parser.add_argument("--patients", type=Range(int, 20), default=260, help="the cohort's size")
     parser.add_argument("--seed", type=Range(int, 0), default=0, help="for the cohort and the training")
     args = parser.parse_args(argv)
     if (args.out / "manifest.csv").exists() and not (args.out / "config.json").exists():

@@ -38,7 +38,7 @@ def test_installed_command_runs_the_demo(tmp_path):
 
     (site / "sitecustomize.py").write_text(SHALLOW_DENSENET)
     (tmp_path / "utils.py").write_text("raise ImportError('this file belongs to the user')")
-    command = [sys.executable, site / "bin/cxr-prognosis", "demo"]
+    command = [sys.executable, site / "bin/cxr-prognosis", "demo", "--patients", "200"]
     output = subprocess.check_output(command, cwd=tmp_path, env=os.environ | {"PYTHONPATH": str(site)}, text=True)
     assert "synthetic" in output and "$ python train_mip.py" in output
     demo = tmp_path / "runs/demo"
