@@ -1,4 +1,4 @@
-"""Run the whole study on a small synthetic cohort, in about a minute on a CPU, and print each command.
+"""Run the whole study on a small synthetic cohort, in under two minutes on a CPU, and print each command.
 
 python demo.py --out runs/demo
 """
@@ -23,7 +23,8 @@ STEPS = {
         "finetune_single {training} --task sip --mode ft --init {out}/moco --epochs 2 --batch-size 64 --out {out}/sip"
     ),
     "Train the multi-image model (3.3), here on a frozen encoder to save time": (
-        "train_mip {training} --mode cl --init {out}/sip --epochs 10 --lr 1e-3 --dropout 0.1 --out {out}/mip"
+        "train_mip {training} --mode cl --init {out}/sip --epochs 5 --keep-epoch last --lr 1e-3 --dropout 0.1 "
+        "--out {out}/mip"
     ),
     "Score scans as you would new ones, without labels": (
         "predict --model {out}/mip --data {out}/cohort/scans.csv --out {out}/risks.csv"
