@@ -16,6 +16,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 import augment
 from baselines import gmic
+from imaging import fingerprints
 from imaging.cache import get_cache_side
 from inference.features import FeatureCache
 from models import SingleImageModel
@@ -80,7 +81,7 @@ def main(argv: Sequence[str] | None = None, preloaded: Pretrained | None = None)
     # The task's scans.
     encoder = pretrained.encoder
     is_gmic = config.is_gmic(args, encoder) and flags.mode != "calibrate"
-    side = max(flags.image_size, gmic.MIN_CACHE_SIDE) if is_gmic else get_cache_side(encoder)
+    side = max(flags.image_size, fingerprints.SIDE) if is_gmic else get_cache_side(encoder)
     dataset = config.load_dataset(flags, pretrained, side)
     train = dataset.scans.select_rows(dataset.train_rows)
     step_count = math.ceil(len(dataset.train_rows) / flags.batch_size)

@@ -344,7 +344,8 @@ class LinearHead(nn.Module):
         return self.calibration_slope * self.compute_bounded_log_odds(logits) + self.calibration_intercept
 
     def compute_risks(self, logits: Tensor) -> Tensor:
-        return self.compute_log_odds(logits).sigmoid()
+        parts = logits.split(4096)  # sorting takes memory quadratic in the label count
+        return torch.cat([self.compute_log_odds(part).sigmoid() for part in parts])
 
 
 class HazardHead(LinearHead):

@@ -18,7 +18,6 @@ FEATURE_WIDTH = 2 * WIDTH
 IMAGE_SIZE = 1024
 STRIDE = 32  # pixels in one cell of a saliency map
 SALIENCY_L1_WEIGHT = 0.164  # on the mean of the maps; the released example's 1e-5 on their sum
-MIN_CACHE_SIDE = 80  # that fingerprints need
 REQUIREMENTS = (
     "--arch gmic needs an --image-size that is a multiple of 32. It supports neither --compile, nor --mode cl or "
     "--keep-epoch 0, which would keep untrained attention"

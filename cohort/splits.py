@@ -56,7 +56,7 @@ def split_by_date(cohort: Cohort, last_day: date) -> dict[str, str]:
 
 
 def assign_splits(cohort: Cohort, labels: dict[str, np.ndarray], seed: int, out: Path) -> tuple[list[str], list[str]]:
-    """Return each scan's split and fold. The patients of an existing manifest at `out` keep theirs."""
+    """Return each scan's split and fold. The patients of an existing manifest at `out` keep both."""
     previous = _read_previous_assignments(out)
     split, fold = assign_stratified(cohort.patients, _rank_outcomes(cohort, labels), cohort.splits, seed, previous)
     if cohort.folds:  # they replace the drawn folds; unless splits are given, the lowest is `val`

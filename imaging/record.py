@@ -84,7 +84,7 @@ class TrainingRecord:
 def read_record(weights_file: Path, index_checksum: int | None, is_supervised: bool) -> TrainingRecord:
     """Return the record beside a model.pt or checkpoint.pt, which stores the `index_checksum` of its own record.
 
-    Supervised weights get an incomplete record if theirs is missing, or if the one beside them is another model's.
+    Supervised weights get an incomplete record if the index file is missing, or if it is another model's.
     """
     index_file, patients_file = weights_file.with_name(INDEX_FILE), weights_file.with_name(PATIENTS_FILE)
     has_index = weights_file.name in ("model.pt", "checkpoint.pt") and index_file.exists()

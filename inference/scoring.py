@@ -58,8 +58,7 @@ class FeatureClassifier(NamedTuple):
         return torch.cat(logits).double()
 
     def compute_risks(self, rows: np.ndarray, labels: Sequence[str]) -> np.ndarray:
-        parts = self.compute_logits(rows).split(4096)  # sorting takes memory quadratic in the label count
-        risks = torch.cat([self.model.head.compute_risks(part) for part in parts]).cpu().numpy()
+        risks = self.model.head.compute_risks(self.compute_logits(rows)).cpu().numpy()
         return risks[:, [self.model.labels.index(label) for label in labels]]
 
     def explain_log_odds(self, row: int, label: str, reference: Tensor) -> tuple[Tensor, float]:

@@ -2,7 +2,6 @@
 
 import hashlib
 import http.client
-import io
 import os
 import re
 import urllib.request
@@ -29,8 +28,8 @@ def fetch_encoder_weights(name: str, arch: str) -> tuple[dict[str, Tensor], tupl
         return _fetch_imagenet_weights(arch), IMAGENET_SCALING
     if (name, arch) != ("chexpert", "densenet121"):
         raise ValueError(f"the encoders are imagenet, and chexpert as a densenet121; not {name} as a {arch}")
-    content = fetch_file(CHEXPERT_URL, CHEXPERT_FILE_NAME, _verify_chexpert_hash).read_bytes()
-    saved = torch.load(io.BytesIO(content), "cpu", weights_only=True)
+    file = fetch_file(CHEXPERT_URL, CHEXPERT_FILE_NAME, _verify_chexpert_hash)
+    saved = torch.load(file, "cpu", weights_only=True)
     names = [key for key in saved if key.startswith("backbone.features.")]
     return {key.removeprefix("backbone."): saved[key] for key in names}, CHEXPERT_SCALING
 

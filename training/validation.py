@@ -44,7 +44,7 @@ class Evaluator(NamedTuple):
         distributed.broadcast_buffers(model)
         shard = np.array_split(rows, distributed.get_world_size())[distributed.get_rank()]
         logits = self.compute_logits(shard)
-        risks = torch.cat([model.head.compute_risks(part) for part in logits.split(4096)]).cpu().numpy()
+        risks = model.head.compute_risks(logits).cpu().numpy()
         y, weights = (torch.from_numpy(values[shard]).to(logits) for values in (dataset.scans.y, dataset.weights))
         if model.head.calibration_intercept.any():  # the logits alone then do not give the risks
             loss = (weights * LinearHead.compute_losses(model.head, model.head.compute_log_odds(logits), y)).sum()
