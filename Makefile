@@ -14,7 +14,7 @@ test-gpu:
 	$(PYTHON) -c "import torch; assert torch.cuda.is_available(), 'torch finds no GPU that it can use'"
 	$(PYTHON) -m pytest -q -m gpu tests/training/test_cuda.py
 	rm -rf runs/gpu-speed
-	$(PYTHON) -m benchmarks.speed --out runs/gpu-speed --device cuda --only ft mip moco
+	$(PYTHON) -m benchmarks.speed --out runs/gpu-speed --device cuda --sizes large --only ft mip moco
 
 lint: .venv/installed
 	$(BIN)/ruff check .

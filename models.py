@@ -110,6 +110,8 @@ class MoCo(nn.Module):
 
 # 3.2 Single-image prediction
 
+CPU_PIXELS_PER_PASS = 8 * 224**2  # in evaluation mode; a larger batch is slower, because it does not fit in the cache
+
 
 class RiskModel(nn.Module):
     """Both prediction models derive from this class. With no labels, it holds a pretrained encoder alone."""
@@ -142,7 +144,12 @@ class RiskModel(nn.Module):
 
     def extract_features(self, x: Tensor) -> Tensor:
         """Return the features [N, width] of images. The precomputed features of a frozen encoder pass through."""
-        return x if x.ndim == 2 else self.encoder(x)
+        if x.ndim == 2:
+            return x
+        if self.training or x.is_cuda:
+            return self.encoder(x)
+        part_size = math.ceil(CPU_PIXELS_PER_PASS / x.shape[-1] ** 2)
+        return torch.cat([self.encoder(part) for part in x.split(part_size)])
 
     @torch.no_grad()
     def risks(self, *inputs: Tensor | None, **named_inputs: Tensor | None) -> Tensor:

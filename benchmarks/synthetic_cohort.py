@@ -6,6 +6,7 @@ from pathlib import Path
 import numpy as np
 from PIL import Image, ImageChops
 
+from benchmarks.baseline import LABELS
 from benchmarks.timing import measure_command
 from cohort import synthetic
 from utils.tables import read_table, write_rows, write_table
@@ -50,7 +51,7 @@ def write_scans(directory: Path, scan_count: int, size: tuple[int, int] = SIZE) 
 
 
 def write_manifest(directory: Path, scan_count: int, split: str | None = None, size: tuple[int, int] = SIZE) -> Path:
-    """With `split`, all scans are in that one."""
+    """With `split`, all scans are in that one, and their labels alternate, so that a few scans have both classes."""
     manifest = directory / f"manifest-{scan_count}-{split}.csv"
     manifest.unlink(missing_ok=True)
     write_rows(directory / "events.csv", ["patient_id", "event", "time"], sample_cohort(scan_count)[1])
@@ -58,5 +59,6 @@ def write_manifest(directory: Path, scan_count: int, split: str | None = None, s
     measure_command("prepare.py", *tables, "--time-format", "hours", "--out", manifest)
     if split:
         columns = read_table(manifest, ["split"]).columns
+        columns |= dict.fromkeys(LABELS, [str(row % 2) for row in range(scan_count)])
         write_table(manifest, columns | {"split": [split] * scan_count})
     return manifest

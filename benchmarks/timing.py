@@ -34,7 +34,7 @@ def measure_command(*argv: object) -> Measurement:
 
 
 def measure_epochs(commands: Sequence[Sequence[object]], start_together: bool) -> list[Measurement]:
-    """Return the mean time of each training command's epochs after its second, with whatever is saved after each.
+    """Return the mean time of each training command's epochs after its first, with whatever is saved after each.
 
     With `start_together`, the commands compile side by side. Each is then suspended, and they are timed in turn.
     """
@@ -47,7 +47,8 @@ def measure_epochs(commands: Sequence[Sequence[object]], start_together: bool) -
 
     def finish_job(job: subprocess.Popen) -> Measurement:
         os.kill(job.pid, signal.SIGCONT)
-        times = [time.perf_counter() for line in job.stdout or () if re.match(r"epoch \d+ ", line)]
+        times = [time.perf_counter()]
+        times += [time.perf_counter() for line in job.stdout or () if re.match(r"epoch \d+ ", line)]
         _, status, usage = os.wait4(job.pid, 0)
         seconds = (times[-1] - times[0]) / (len(times) - 1) if not status else float("nan")
         return Measurement(seconds, usage.ru_maxrss * 1024 / 1e9, "", times)

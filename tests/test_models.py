@@ -182,6 +182,18 @@ def build_sorting_head(head_class, labels):
     return head
 
 
+def test_a_large_batch_is_scored_in_parts_with_the_same_risks(tiny_densenet, monkeypatch):
+    model = models.SingleImageModel(Encoder(), ["a"])
+    x = sample_images(5)
+    expected = model.risks(x)
+    monkeypatch.setattr(models, "CPU_PIXELS_PER_PASS", 2 * x[0].numel())
+    batch_sizes = []
+    model.encoder.register_forward_pre_hook(lambda _, inputs: batch_sizes.append(len(inputs[0])))
+    torch.testing.assert_close(model.risks(x), expected, atol=1e-6, rtol=0)
+    model.train()(x)  # BatchNorm needs the whole batch
+    assert batch_sizes == [2, 2, 1, 5]
+
+
 def test_risks_of_a_new_model_are_its_sigmoids_in_evaluation_mode(tiny_densenet):
     model = models.SingleImageModel(Encoder(), ["survival_24h", "survival_96h", "any_24h", "discharge_24h"])
     model.encoder.features.norm0.eval()
