@@ -192,8 +192,7 @@ def _select_scans(table: Table, patient_table: Table, where: Sequence[str], sche
             mask = _match_listed_values(source, column, text)
         if source is not table:
             keys, scan_keys = _get_join_keys(source, table)
-            selected = set(compress(keys, mask))
-            mask = np.array([key in selected for key in scan_keys])
+            mask = tables.get_membership_mask(scan_keys, set(compress(keys, mask)))
         masks.append((f"not selected by --where {name.strip()}", mask ^ (operator == "!=")))
     if "modality" in table:
         masks.append((OTHER_MODALITIES, np.array(table.convert_column("modality", is_radiograph_modality))))
@@ -369,8 +368,7 @@ def _add_outcomes(cohort: Cohort, table: Table, schema: Schema) -> None:
         # A blank beside another row's time is not a second record.
         is_record = ~np.isnan(row_times.ms) | np.isnan(reduce_by_group(np.fmin, row_times.ms, group))
         records = timeline.extract_events(table, row_times, is_record & (status == "yes"), by_stay)
-        known = set(compress(keys, status != "unknown"))
-        unknown = np.array([key not in known for key in cohort.get_scan_keys(by_stay)])
+        unknown = ~tables.get_membership_mask(cohort.get_scan_keys(by_stay), set(compress(keys, status != "unknown")))
         records = replace(records, unknown=unknown, yes_no=yes_no, exhaustive=True, is_wide_format=True)
         _add_events(cohort, name, records)
         if (censored := is_record & (status == "censored")).any():

@@ -3,7 +3,6 @@
 import hashlib
 import os
 import re
-from collections import defaultdict
 from datetime import date
 from itertools import compress
 from pathlib import Path
@@ -15,7 +14,7 @@ from cohort.labels import is_lateral
 from cohort.manifest import CHEXPERT_FINDINGS, NIH_FINDINGS
 from cohort.timeline import Cohort, EventRecords, extract_events
 from utils.cli import InputError
-from utils.tables import Table, encode_ids, match_names, read_table, to_snake_case
+from utils.tables import Table, encode_ids, group_values, match_names, read_table, to_snake_case
 from utils.times import CALENDAR, DAY, HOUR, Times, convert_days, make_missing_times, read_times, reduce_by_group
 
 MIMIC_RENAMES = [("patient_id", "subject_id"), ("stay_id", "hadm_id")]  # MIMIC's stay_id column is an ICU stay
@@ -228,10 +227,7 @@ def _read_intubations(procedures: Table, icu: Table, transfers: Table, cohort: C
 
 def _group_times(table: Table, column: str) -> dict[str, list[float]]:
     """Return the times in `column` for each admission, in milliseconds."""
-    times = defaultdict(list)
-    for admission, ms in zip(table["stay_id"], read_times(table, column).ms, strict=True):
-        times[admission].append(ms)
-    return times
+    return group_values(zip(table["stay_id"], read_times(table, column).ms, strict=True))
 
 
 def _read_deaths(admissions: Table, died: np.ndarray, patients: Table) -> EventRecords:
@@ -249,8 +245,6 @@ def _read_deaths(admissions: Table, died: np.ndarray, patients: Table) -> EventR
 
 def _find_spans(cohort: Cohort, table: Table, rows: np.ndarray, start: np.ndarray, end: np.ndarray) -> list[int]:
     """Return for each scan the first of `rows` that belongs to its patient and spans its time, or -1."""
-    patient_rows = defaultdict(list)
-    for row, patient in zip(rows, np.array(table["patient_id"], object)[rows], strict=True):
-        patient_rows[patient].append(row)
+    patient_rows = group_values(zip(np.array(table["patient_id"], object)[rows], rows, strict=True))
     scans = zip(cohort.patients, cohort.times.ms, strict=True)
     return [next((row for row in patient_rows[patient] if start[row] <= ms <= end[row]), -1) for patient, ms in scans]

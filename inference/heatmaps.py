@@ -3,7 +3,7 @@
 import math
 import os
 import re
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Iterable, Sequence
 from contextlib import ExitStack
 from pathlib import Path
@@ -24,7 +24,7 @@ from inference.scoring import FeatureClassifier
 from models import Encoder
 from utils.cli import InputError
 from utils.files import OutputDirectory
-from utils.tables import write_table
+from utils.tables import group_values, write_table
 
 FEATURE_SAMPLE_SIZE, MAP_SAMPLE_SIZE = 128, 32  # training images that are encoded once more
 SIDE, CAPTION_HEIGHT, LEGEND_HEIGHT = 384, 36, 48  # pixels
@@ -236,9 +236,7 @@ def write_heatmaps(
     """Write a PNG for each name: one scan, or a patient's scans in order with the risk after each (Figure 4)."""
     scans = sorted(scans, key=lambda scan: 0 if hours is None else np.nan_to_num(hours[scan.row], nan=np.inf))
     limit = float(np.percentile(np.abs([scan.cells for scan in scans]), 99)) or 1
-    groups = defaultdict(list)
-    for scan in scans:
-        groups[names[scan.row]].append(scan)
+    groups = group_values((names[scan.row], scan) for scan in scans)
     files = plan_files(names[scan.row] for scan in scans)
     with OutputDirectory(output_directory, "heatmap").replace_files(delete_stale=False) as staging:
         for file_name, (name, start) in files.items():

@@ -15,8 +15,9 @@ from cohort.labels import TASKS, WINDOWS
 from cohort.manifest import get_label_names, get_task_mask
 from reporting.analysis import Analysis, Row
 from reporting.layout import format_event, format_label, format_window
-from reporting.study import Study, get_event, group_values
-from utils.files import read_json, read_log
+from reporting.study import Study, get_event
+from utils.files import read_log
+from utils.tables import group_values
 
 CAPTIONS = {  # by file name
     "forest": "AUCs with their 95% confidence intervals. The dashed line is chance.",
@@ -31,7 +32,7 @@ CAPTIONS = {  # by file name
         "false positives weighted by the threshold's odds. All curves use the same scans and the same prevalence."
     ),
     "risk_by_outcome": "Predicted risks without and with the event: median, quartiles, and 5th to 95th percentile.",
-    "training": "Loss and validation AUC by epoch, from before training. A sweep has a line for each fold.",
+    "training": "Loss and validation AUC after each epoch. A sweep has a line for each fold.",
 }
 STYLE: Any = {
     "text.parse_math": False,  # a $ in a model's name is a dollar sign
@@ -224,8 +225,7 @@ def _plot_event_counts(axes: Axes, rows: Sequence[Row]) -> None:
 def _read_training_curves(study: Study, styles: Mapping[str, Row]) -> Iterator[Row]:
     """Yield the epochs and values of each of LOG_TITLES, for each run or fold."""
     for model, runs in study.models.items():
-        for directory in (path.parent for run in runs for path in run.validation_files):
-            log = [read_json(directory / "summary.json").get("epoch_zero") or {}, *read_log(directory)]
+        for log in (read_log(path.parent) for run in runs for path in run.validation_files):
             for key, title in LOG_TITLES.items():
                 points = [(line["epoch"], line[key]) for line in log if line.get(key) is not None]
                 if any(epoch for epoch, _ in points):  # a solved classifier has only epoch 0

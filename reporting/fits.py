@@ -13,14 +13,13 @@ from sklearn.preprocessing import StandardScaler
 import metrics
 from cohort import clinical
 from cohort.labels import has_exact_times, read_observed_hours
-from cohort.manifest import check_clinical_names, get_lateral_mask
+from cohort.manifest import check_clinical_names, draw_folds, get_lateral_mask
 from cohort.predictions import PredictionTable, read_predictions
-from cohort.splits import FOLDS
 from reporting import origin
 from reporting.analysis import is_identifying_name
-from reporting.study import BASELINE, Study, find_rows, get_membership_mask, group_values
+from reporting.study import BASELINE, Study, find_rows
 from utils.cli import InputError
-from utils.tables import Table, encode_ids, to_snake_case
+from utils.tables import Table, get_membership_mask, group_values, to_snake_case
 
 
 def select_thresholds(study: Study, sensitivity: float) -> None:
@@ -126,12 +125,11 @@ def _fit_label(
         weights = metrics.compute_censoring_weights(y, hours, risks, are_midpoints)[known]
     y = y[known]
     risks = _fit_and_predict(x, y, weights, pipeline.transform(x_scored))
-    patients = encode_ids(np.array(source["patient_id"], object)[train][known].tolist())
-    if not (sensitivity and patients.any() and y.any()):
+    patients = np.array(source["patient_id"], object)[train][known].tolist()
+    if not (sensitivity and len(set(patients)) > 1 and y.any()):
         return risks, np.nan
 
-    by_outcome = np.argsort(np.bincount(patients, y) > 0, kind="stable")
-    folds = (np.argsort(by_outcome) % FOLDS)[patients]  # round-robin assignment stratifies the folds
+    folds = draw_folds(patients, y)
     fold_risks = np.empty(len(y))
     for k in np.unique(folds):
         fold_risks[folds == k] = _fit_and_predict(x[folds != k], y[folds != k], weights[folds != k], x[folds == k])

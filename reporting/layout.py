@@ -14,9 +14,9 @@ from cohort.labels import EXCLUSION_REASONS, parse_label
 from cohort.manifest import FINDINGS, count_exclusions, get_label_names, get_task_mask, read_scan_ids, read_split
 from reporting.analysis import SIGNIFICANCE_LEVEL, Results, Row, is_identifying_column, pool_rare_values
 from reporting.inputs import RunRecord
-from reporting.study import Study, find_first_scans, get_event, get_membership_mask, group_values
+from reporting.study import Study, find_first_scans, get_event
 from utils.cli import InputError
-from utils.tables import MISSING_TOKENS, Table, encode_ids, read_table, to_snake_case
+from utils.tables import MISSING_TOKENS, Table, encode_ids, get_membership_mask, group_values, read_table, to_snake_case
 
 EVENT_TITLES = {"any": "Any Adverse Event", "icu": "ICU", "oxygen": "O2 > 6L Requirement"}
 EVENT_DEFINITIONS = {

@@ -17,7 +17,8 @@ from reporting import origin
 from reporting.analysis import CENSORING_NOTE, NO_GROUND_TRUTH_NOTE, SIGNIFICANCE_LEVEL, Analysis, Results, Row
 from reporting.inputs import RunRecord
 from reporting.layout import format_label, format_window, join_words, name_skipped_site
-from reporting.study import BASELINE, NOT_SHARED, Study, get_event, get_membership_mask, group_values
+from reporting.study import BASELINE, NOT_SHARED, Study, get_event
+from utils.tables import get_membership_mask, group_values
 
 MODEL_DESCRIPTIONS = {"finetune_single": "a single-image model", "train_mip": "a multi-image transformer"}
 ENCODER_SOURCES = {

@@ -12,9 +12,9 @@ from cohort import held_out
 from cohort.manifest import get_task_mask, read_scan_ids, read_split
 from cohort.predictions import PredictionTable, compute_model_id, read_predictions
 from reporting.inputs import RunRecord, ScoreSource, read_runs
-from reporting.study import Study, find_rows, get_membership_mask, group_values, take_rows
+from reporting.study import Study, find_rows, take_rows
 from utils.cli import InputError
-from utils.tables import Table, read_table, to_snake_case
+from utils.tables import Table, get_membership_mask, group_values, read_table, to_snake_case
 
 MAX_SCORE_DIFFERENCE = 0.02  # between two scorings by one model; bf16 moves a risk by less than 0.01
 

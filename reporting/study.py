@@ -3,8 +3,7 @@
 import functools
 import itertools
 from collections import defaultdict
-from collections.abc import Container, Iterable, Sequence
-from typing import Any
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 from scipy import stats
@@ -16,25 +15,12 @@ from cohort.manifest import get_task_mask, read_scan_ids
 from cohort.predictions import PredictionTable
 from reporting.inputs import ScoreSource
 from utils.cli import InputError
-from utils.tables import Table, encode_ids, to_snake_case
+from utils.tables import Table, encode_ids, get_membership_mask, group_values, to_snake_case
 
 BASELINE = "baseline"  # the name of the model that --baseline adds
 UNMATCHED = "the scan_id matches no scan in --data or in a file with ground truth"
 NO_GROUND_TRUTH = "no ground truth in the predictions"
 NOT_SHARED = "not scored by every model and reader"
-
-
-def get_membership_mask(values: Iterable[object], members: Container[object]) -> np.ndarray:
-    """Return np.isin for text. NumPy would pad every string to the longest one."""
-    return np.array([value in members for value in values], bool)
-
-
-def group_values(pairs: Iterable[tuple[Any, Any]]) -> dict[Any, list[Any]]:
-    """Return the values of each key among the (key, value) `pairs`, in order."""
-    groups = defaultdict(list)
-    for key, value in pairs:
-        groups[key].append(value)
-    return groups
 
 
 def find_rows(table: Table | None, scans: Iterable[str]) -> np.ndarray:

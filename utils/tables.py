@@ -11,8 +11,8 @@ import re
 import unicodedata
 import zipfile
 import zlib
-from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from datetime import datetime
@@ -70,6 +70,19 @@ def encode_ids(ids: Sequence[Any]) -> np.ndarray:
     """Return the index of each id among the sorted distinct ids. np.unique would pad every id to the longest one."""
     indices = {value: index for index, value in enumerate(sorted(set(ids)))}
     return np.array([indices[value] for value in ids], np.int64)
+
+
+def get_membership_mask(values: Iterable[object], members: Container[object]) -> np.ndarray:
+    """Return np.isin for text. NumPy would pad every string to the longest one."""
+    return np.array([value in members for value in values], bool)
+
+
+def group_values(pairs: Iterable[tuple[Any, Any]]) -> dict[Any, list[Any]]:
+    """Return the values of each key among the (key, value) `pairs`, in order."""
+    groups = defaultdict(list)
+    for key, value in pairs:
+        groups[key].append(value)
+    return groups
 
 
 def find_sentinel(values: np.ndarray, candidates: Sequence[int] = SENTINELS) -> int | None:

@@ -23,11 +23,6 @@ def test_solved_classifier_has_no_training_figure(tmp_path, drawn):
     assert "![roc]" in read_report() and "![training]" not in read_report()
 
 
-def test_training_figure_starts_at_epoch_0(tmp_path, drawn):
-    run_evaluate(mock_runs.write_split_run(tmp_path / "run", ROWS, summary={"epoch_zero": dict(epoch=0, val_auc=0.5)}))
-    assert drawn["training"].axes[-1].lines[0].get_xydata().tolist() == [[0, 0.5], [1, 0.6]]
-
-
 @pytest.mark.parametrize("event_count", [19, 20])
 def test_calibration_figure_needs_20_events_and_has_a_band_and_a_histogram(drawn, event_count):
     risks = np.random.default_rng(0).uniform(0.05, 0.3, 150)
