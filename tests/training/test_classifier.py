@@ -226,6 +226,19 @@ def test_init_gives_its_image_size_and_classifier(script, cohort, tmp_path):
 
 
 @pytest.mark.parametrize("script", FINETUNING_SCRIPTS)
+def test_init_gives_its_clinical_weights_only_for_the_same_columns(script, cohort, tmp_path):
+    source = train_classifier(script, cohort, "both", *CLINICAL_FLAGS)
+    table = write_rows(tmp_path / "m.csv", read_rows(cohort)[:40])
+    argv = [script, "--data", table, "--init", source, *"--labels sick --keep-epoch 0 --precision fp32".split()]
+    run_script(*argv, *CLINICAL_FLAGS, "--out", tmp_path / "same")
+    run_script(*argv, "--out", tmp_path / "other")
+    expected, same, other = map(models.load, [source, tmp_path / "same", tmp_path / "other"])
+    torch.testing.assert_close(same.head.state_dict(), expected.head.state_dict(), atol=0, rtol=0)
+    assert torch.equal(other.get_image_weight(), expected.get_image_weight())
+    assert "other clinical columns" in read_summary(tmp_path / "other")["stored_classifier_note"]
+
+
+@pytest.mark.parametrize("script", FINETUNING_SCRIPTS)
 def test_small_second_cohort_is_shrunk_toward_the_stored_classifier(script, cohort):
     source = train_classifier(script, cohort, "image")
     table = relabel_cohort(
