@@ -54,7 +54,8 @@ def write_manifest(directory: Path, scan_count: int, split: str | None = None, s
     """With `split`, all scans are in that one, and their labels alternate, so that a few scans have both classes."""
     manifest = directory / f"manifest-{scan_count}-{split}.csv"
     manifest.unlink(missing_ok=True)
-    write_rows(directory / "events.csv", ["patient_id", "event", "time"], sample_cohort(scan_count)[1])
+    events = sample_cohort(scan_count)[1] or [dict(patient_id="P0", event="icu", time=1000)]  # prepare.py needs one
+    write_rows(directory / "events.csv", ["patient_id", "event", "time"], events)
     tables = ["--scans", write_scans(directory, scan_count, size), "--events", directory / "events.csv"]
     measure_command("prepare.py", *tables, "--time-format", "hours", "--out", manifest)
     if split:
