@@ -57,6 +57,12 @@ def import_optional(module: str, extra: str) -> ModuleType:
         raise InputError(f"{module} is not installed; {hint}") from None
 
 
+@functools.cache
+def _freeze_imported_objects() -> None:
+    """Stop the garbage collector from scanning the objects of all imports repeatedly, and again at exit."""
+    gc.freeze()
+
+
 def handle_errors(main: Callable[..., None]) -> Callable[..., None]:
     """Exit with a one-line message on input and OS errors. Other exceptions keep their traceback."""
 
@@ -64,8 +70,7 @@ def handle_errors(main: Callable[..., None]) -> Callable[..., None]:
     def wrapper(*arguments: object) -> None:
         if isinstance(sys.stdout, io.TextIOWrapper):  # an unencodable character must not abort the run
             sys.stdout.reconfigure(errors="backslashreplace", line_buffering=True)
-        if not gc.get_freeze_count():  # the collector would scan all imported objects repeatedly, and again at exit
-            gc.freeze()
+        _freeze_imported_objects()
         try:
             main(*arguments)
         except OSError as error:
